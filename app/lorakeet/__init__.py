@@ -1,0 +1,1 @@
+"""Lorakeet: an inference server for many LoRA adapters on one base model."""

@@ -1,0 +1,1 @@
+"""The base model's files: finding them, and reading their tensors without torch."""
