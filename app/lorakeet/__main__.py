@@ -1,0 +1,3 @@
+from lorakeet.cli import app
+
+app(prog_name="lorakeet")

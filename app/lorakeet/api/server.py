@@ -1,0 +1,90 @@
+"""Hosts the service on uvicorn: the socket, signals, draining, and the exit status."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+
+from lorakeet.api.service import Service, open_service
+from lorakeet.errors import StartupError
+from lorakeet.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+LAST_WORDS_SECONDS = 2  # for errors to reach the clients whose requests were cut short
+IDLE_CONNECTION_SECONDS = 75  # longer than most proxies and clients keep theirs, so that they close first
+
+
+async def serve(settings: Settings, announce: Callable[[str, Service], None]) -> int:
+    """Runs until a signal or the loss of the engine, and returns the exit status."""
+    for number in STOP_SIGNALS:
+        # While starting there is nothing to drain, and the engine follows this process out.
+        signal.signal(number, lambda number, _: os._exit(128 + number))
+    with suppress(ValueError, OSError):  # every waiting request holds a socket
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with _reserve(settings.host, settings.port) as listener:
+        async with open_service(settings) as service:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.listen(socket.SOMAXCONN)
+            gc.freeze()  # or each full collection would walk all that was loaded, and pause every stream
+            host = f"[{settings.host}]" if ":" in settings.host else settings.host
+            signals: asyncio.Queue[int] = asyncio.Queue()
+            for number in STOP_SIGNALS:
+                asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+            announce(f"http://{host}:{listener.getsockname()[1]}", service)
+            return await _host(service, listener, signals, settings.drain_timeout)
+
+
+def _reserve(host: str, port: int) -> socket.socket:
+    """Takes the port before the model loads, but refuses connections until there is someone to answer."""
+    try:
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise StartupError(f"Cannot listen on {host}, port {port}: {error.strerror}. See --host and --port.") from error
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or a second server could bind it meanwhile
+    return listener
+
+
+async def _host(service: Service, listener: socket.socket, signals: asyncio.Queue[int], drain_timeout: float) -> int:
+    import uvicorn
+
+    config = uvicorn.Config(
+        service.app,
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=socket.SOMAXCONN,
+        timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    server.capture_signals = nullcontext  # type: ignore[assignment, method-assign]
+    serving = asyncio.create_task(server.serve([listener]))
+
+    async def until_interrupted(seconds: float | None) -> None:
+        signalled = asyncio.create_task(signals.get())
+        await asyncio.wait([serving, signalled, service.engine.lost], timeout=seconds, return_when="FIRST_COMPLETED")
+        signalled.cancel()
+
+    await until_interrupted(None)
+    server.should_exit = True
+    if not service.engine.lost.done():
+        logger.info("Stopping. Open requests have %g s to finish; a second signal ends them now.", drain_timeout)
+        await until_interrupted(drain_timeout)
+    if failed := service.engine.lost.done():
+        logger.error("%s Exiting.", service.engine.lost.result())
+    await service.engine.close()
+    await asyncio.wait([serving], timeout=LAST_WORDS_SECONDS)
+    return 1 if failed else 0
