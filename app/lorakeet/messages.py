@@ -116,7 +116,7 @@ class Failed(Struct, frozen=True, tag=True):
     message: str
 
 
-class Start(Struct, frozen=True):
+class Start(Struct, frozen=True, tag=True):
     """The first message."""
 
     settings: str  # EngineSettings as JSON

@@ -16,6 +16,15 @@ def padded(width: int) -> int:
     return -(-width // PANEL) * PANEL
 
 
+def write_panels(matrix: Tensor, target: Tensor) -> None:
+    """Lays out `matrix`, given as [width, depth], in the flat `target`, as AdapterPool describes."""
+    panels = target.view(-1, matrix.shape[1], PANEL).transpose(1, 2)
+    whole, rest = divmod(matrix.shape[0], PANEL)
+    panels[:whole] = matrix[: whole * PANEL].unflatten(0, (whole, PANEL))
+    if rest:
+        panels[whole, :rest], panels[whole, rest:] = matrix[whole * PANEL :], 0
+
+
 class Activation(IntEnum):
     GELU_TANH = 0
     GELU = 1

@@ -1,0 +1,53 @@
+"""Follows each constrained request through its grammar."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from lorakeet.errors import InvalidInputError
+
+
+class Grammar:
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    def fill_mask(self, mask: np.ndarray) -> None:
+        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        mask[:] = allowed[: len(mask)]
+
+    def consume(self, token: int) -> bool:
+        """Whether the text is now complete."""
+        self._matcher.consume_token(token)
+        self.check()
+        return self._matcher.is_stopped()
+
+    def check(self) -> None:
+        if self._matcher.is_error():
+            raise InvalidInputError(f"The grammar cannot be followed: {self._matcher.get_error().splitlines()[0]}")
+
+
+class GrammarCompiler:
+    """Compiles on a thread of its own, so that no running stream waits."""
+
+    def __init__(self, tokenizer_file: Path, vocab_size: int, eos_tokens: tuple[int, ...]) -> None:
+        self._tokenizer_file, self._vocab_size, self._eos_tokens = tokenizer_file, vocab_size, eos_tokens
+        self._thread = ThreadPoolExecutor(1, "grammars")
+
+    def compile(self, grammar: str) -> Future[Grammar]:
+        return self._thread.submit(self._compile, grammar)
+
+    def _compile(self, source: str) -> Grammar:
+        grammar = Grammar(LLMatcher(self._tokenizer, source, log_level=0))
+        grammar.check()
+        return grammar
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        description = self._tokenizer_file.read_text(encoding="utf-8")
+        tokenizer = LLTokenizer(description, eos_token=list(self._eos_tokens) or None)
+        if tokenizer.vocab_size >= self._vocab_size:
+            return tokenizer
+        return LLTokenizer(description, n_vocab=self._vocab_size, eos_token=list(self._eos_tokens) or None)
