@@ -35,8 +35,8 @@ class EngineClient(asyncio.Protocol):
         self._unframer = Unframer[Reply](Reply)
         self._heard_at = time.monotonic()
 
-    async def start(self, start: Start) -> None:
-        """Returns once the engine can generate."""
+    async def spawn(self) -> None:
+        """Starts the process, which imports torch while the caller finds the model."""
         ours, theirs = socket.socketpair()
         with theirs:
             # In its own session, the engine outlives a Ctrl-C long enough for running streams to finish.
@@ -48,12 +48,19 @@ class EngineClient(asyncio.Protocol):
                 start_new_session=True,
             )
         self._transport, _ = await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=ours)
-        self._transport.write(frame(start))
+
+    async def start(self, start: Start) -> None:
+        """Returns once the engine can generate."""
+        self.send(start)
         outcome = await self._started
         if isinstance(outcome, Failed):
             await self.close()
             raise StartupError(outcome.message)
         self.ready = outcome
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     @property
     def open_requests(self) -> int:
@@ -77,7 +84,7 @@ class EngineClient(asyncio.Protocol):
         if self._listeners.pop(request_id, None) is not None:
             self.send(Cancel(request_id))
 
-    def send(self, command: Command) -> None:
+    def send(self, command: Start | Command) -> None:
         if not self.lost.done():
             self._transport.write(frame(command))
 

@@ -1,0 +1,161 @@
+"""The Kernels of a CPU. An operation only notes its phases; they run when their recording is replayed."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from lorakeet.kernels.cpu import attention as attention_kernels
+from lorakeet.kernels.cpu import linear as linear_kernels
+from lorakeet.kernels.cpu import rowwise, sampler
+from lorakeet.kernels.cpu.block import BLOCK_PANELS, HAS_BFLOAT16_DOT, block_function
+from lorakeet.kernels.cpu.numerics import Form
+from lorakeet.kernels.cpu.packing import Packer
+from lorakeet.kernels.cpu.structs import Batch, Matrix, Normalization, Product
+from lorakeet.kernels.cpu.team import Per, Phase, Team
+from lorakeet.kernels.interface import Attention, Buffers, Embedding, Linear, Norm, Span, Weight
+from lorakeet.kernels.layout import MAX_RANK, PAGE, PANEL, AdapterPool, Rows, SamplerRows, padded
+
+FORMS = {torch.float32: Form.FLOAT32, torch.bfloat16: Form.BFLOAT16, torch.float16: Form.FLOAT16}
+NO_PRODUCT = Product(Matrix(None, None, 0, 0, 0, 0), None, None, 0, None, 0, None, 0, None, 0)
+NO_NORM = Normalization(None, None, 0, 0, False)
+
+
+class CpuKernels:
+    """Weights, adapters and the KV cache are stored in `dtype`. Everything between them is float32."""
+
+    device = torch.device("cpu")
+    tile_rows = 24
+    fixed_shapes = False
+
+    def __init__(
+        self, dtype: torch.dtype, threads: int, quantize: bool = False, bfloat16_dot: bool = HAS_BFLOAT16_DOT
+    ) -> None:
+        self.dtype = dtype
+        self._form = self._weight_form = FORMS[dtype]
+        if quantize:
+            self._weight_form = Form.INT8_DOT
+        elif dtype == torch.bfloat16:
+            self._weight_form = Form.BFLOAT16_DOT if bfloat16_dot else Form.BFLOAT16_PAIRS
+        self._packer, self._team, self._threads = Packer(dtype, self._weight_form), Team(threads), threads
+        self._narrow_buffers = cache(lambda rows, inputs: (torch.zeros(rows, padded(inputs) // 2), torch.zeros(rows)))
+        self._phases: list[Phase] = []
+        self._counts = torch.zeros(2, dtype=torch.int32)
+
+    def pack(self, weight: Tensor) -> Weight:
+        return self._packer.pack(weight)
+
+    def buffers(self, rows: int, inputs: int, spans: tuple[Span, ...], *, logits: bool = False) -> Buffers:
+        # The spare panel keeps rows from lying a power of two apart, where they would crowd the same cache sets.
+        width = padded(sum(span.width for span in spans)) + PANEL
+        x = torch.zeros(rows, padded(inputs) + PANEL)
+        return Buffers(x, torch.empty(rows, width), torch.empty(rows, width + len(spans) * PANEL))
+
+    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        self._phases = []
+        operations()
+        return self._team.record(self._phases, self._counts)
+
+    def embed(
+        self, rows: Rows, pool: AdapterPool, tokens: Embedding, positions: Embedding | None, stream: Tensor
+    ) -> None:
+        for table in (tokens, positions) if positions else (tokens,):
+            op = rowwise.Embed(
+                self._batch(rows, pool), self._matrix(table.weight), table.module, table is positions, stream
+            )
+            self._phases.append(Phase(rowwise.embed, op, Per.TILE, scratch=MAX_RANK + padded(table.weight.inputs)))
+
+    def add_norm(
+        self, rows: Rows, pool: AdapterPool, source: Linear | None, stream: Tensor, norm: Norm, target: Linear
+    ) -> None:
+        before = self._product(source) if source else NO_PRODUCT
+        op = rowwise.AddNorm(self._batch(rows, pool), before, stream, _normalization(norm), self._product(target))
+        self._phases.append(Phase(rowwise.add_norm, op, Per.TILE))
+
+    def multiply(self, rows: Rows, pool: AdapterPool, linear: Linear) -> None:
+        weight, x, x_scales = linear.weight, linear.buffers.x, None
+        if narrow := self._weight_form in (Form.BFLOAT16_DOT, Form.INT8_DOT):
+            x, x_scales = self._narrow_buffers(len(x), weight.inputs)
+        panels = padded(weight.outputs) // PANEL
+        cache_sized = linear_kernels.GROUP_BYTES * panels // weight.values.nbytes
+        task_panels = max(1, min(cache_sized, panels // (8 * self._threads)) // BLOCK_PANELS) * BLOCK_PANELS
+        op = linear_kernels.Multiply(
+            self._batch(rows, pool), self._product(linear), x, x.stride(0), x_scales, task_panels
+        )
+        if narrow:
+            self._phases.append(Phase(linear_kernels.narrow, op, Per.ROW, scratch=weight.inputs))
+        self._phases += (
+            Phase(
+                linear_kernels.multiply_adapter, op, Per.TILE, len(linear.spans), self.tile_rows * MAX_RANK, waits=False
+            ),
+            Phase(linear_kernels.multiply_base, op, Per.STEP, -(-panels // task_panels)),
+        )
+
+    def attend(self, rows: Rows, pool: AdapterPool, source: Linear, attention: Attention, target: Linear) -> None:
+        query_norm, key_norm = map(_normalization, attention.qk_norms) if attention.qk_norms else (NO_NORM, NO_NORM)
+        op = attention_kernels.Attend(
+            batch=self._batch(rows, pool),
+            source=self._product(source),
+            target=self._product(target),
+            heads=attention.heads,
+            kv_heads=attention.kv_heads,
+            head_dim=attention.head_dim,
+            padded_dim=padded(attention.head_dim),
+            scale=attention.scale,
+            window=attention.window,
+            rope=attention.rope,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            keys=attention.keys,
+            values=attention.values,
+        )
+        scratch = attention_kernels.scratch_size(min(attention.window, len(attention.keys) * PAGE), op.padded_dim)
+        self._phases += (
+            Phase(attention_kernels.write_cache, op, Per.TILE),
+            Phase(attention_kernels.attend, op, Per.TILE, attention.kv_heads, scratch),
+        )
+
+    def activate(self, rows: Rows, pool: AdapterPool, source: Linear, activation: int, target: Linear) -> None:
+        op = rowwise.Activate(self._batch(rows, pool), self._product(source), activation, self._product(target))
+        self._phases.append(Phase(rowwise.activate, op, Per.TILE))
+
+    def select(
+        self, rows: Rows, pool: AdapterPool, stream: Tensor, x: Tensor, kept_stream: Tensor, target: Linear
+    ) -> None:
+        for source, kept, width in (stream, kept_stream, stream.shape[1]), (x, target.buffers.x, target.weight.inputs):
+            op = rowwise.Select(self._batch(rows, pool), source, source.stride(0), kept, kept.stride(0), width)
+            self._phases.append(Phase(rowwise.select, op, Per.ROW))
+
+    def finish(self, rows: Rows, pool: AdapterPool, source: Linear) -> None:
+        op = rowwise.Finish(self._batch(rows, pool), self._product(source))
+        self._phases.append(Phase(rowwise.finish, op, Per.TILE))
+
+    def sample(self, rows: SamplerRows, logits: Tensor) -> None:
+        shared = {name: value for name, value in vars(rows).items() if name in sampler.Sample._fields}
+        op = sampler.Sample(logits=logits, logits_stride=logits.stride(0), **shared)
+        self._counts = rows.count
+        self._phases.append(Phase(sampler.sample, op, Per.ROW, scratch=sampler.SCRATCH_ROWS * rows.vocab_size))
+
+    def _batch(self, rows: Rows, pool: AdapterPool) -> Batch:
+        self._counts = rows.counts
+        return Batch(
+            *(rows.counts, rows.tiles, rows.inputs, rows.pages, rows.last_tokens),
+            *(self._form, block_function(self._form).address),
+            *(pool.matrices, pool.vectors, pool.table, pool.table.shape[1], pool.exact_gelu),
+        )
+
+    def _matrix(self, weight: Weight) -> Matrix:
+        form = self._weight_form
+        return Matrix(weight.values, weight.scales, form, block_function(form).address, weight.outputs, weight.inputs)
+
+    def _product(self, linear: Linear) -> Product:
+        x, y, update = linear.buffers.x, linear.buffers.y, linear.buffers.update
+        return Product(
+            *(self._matrix(linear.weight), linear.bias, torch.tensor(linear.spans), len(linear.spans)),
+            *(x, x.stride(0), y, y.stride(0), update, update.stride(0)),
+        )
+
+
+def _normalization(norm: Norm) -> Normalization:
+    return Normalization(norm.weight, norm.bias, norm.module, norm.epsilon, norm.centered)

@@ -1,0 +1,190 @@
+"""The one matrix product, under the base weights, the adapters' factors and both halves of attention.
+
+    out[rows, panels * PANEL] (+)= x[rows, depth] @ matrix[depth, panels * PANEL]        for a few rows
+
+Its sums stay in vector registers from the first depth to the last. No loop that a compiler vectorizes by itself does
+that, so it is written in LLVM's vectors of PANEL lanes, which the compiler fits to AVX2, AVX-512 or NEON.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import product
+from typing import Any
+
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils, codegen
+
+from lorakeet.kernels.cpu.native import Bytes, Floats, compiled, instruction
+from lorakeet.kernels.cpu.numerics import Form
+from lorakeet.kernels.layout import PANEL
+
+_FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
+HAS_BFLOAT16_DOT = "+avx512bf16" in _FEATURES
+# As many sums as fit in the registers beside the operands, and how many keep the multipliers from waiting.
+BLOCK_ROWS, BLOCK_PANELS, BUSY_SUMS = (8, 2, 8) if "+avx512f" in _FEATURES else (6, 1, 4)
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+LANES, WORDS = ir.VectorType(ir.FloatType(), PANEL), ir.VectorType(I32, PANEL)
+
+
+@cache
+def block_function(form: Form) -> Any:
+    code = int(form)
+
+    def multiply_block(
+        out: Floats,
+        out_stride: int,
+        x: Floats,  # in the DOT forms, each 32 bits hold a pair
+        x_stride: int,
+        rows: int,  # 1 to BLOCK_ROWS
+        matrix: Bytes,
+        step_bytes: int,  # from one depth, or pair of depths, to the next
+        steps: int,
+        panel_bytes: int,
+        panels: int,
+        accumulate: bool,
+        ahead: Bytes,  # what to prefetch meanwhile,
+        ahead_bytes: int,  # and how much of it for each step of a panel
+    ) -> None:
+        shape = step_bytes, steps, panel_bytes, panels
+        _emit_block(code, (out, out_stride, x, x_stride, rows, matrix, *shape, accumulate, ahead, ahead_bytes))
+
+    multiply_block.__qualname__ += form.name  # cached forms would otherwise share a symbol
+    return compiled(multiply_block)
+
+
+@instruction
+def _emit_block(_: Any, form: Any, arguments: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        _BlockWriter(builder, Form(form.literal_value), cgutils.unpack_tuple(builder, values[1])).write()
+
+    return (types.void(form, arguments), emit) if isinstance(form, types.IntegerLiteral) else None
+
+
+class _BlockWriter:
+    def __init__(self, builder: Any, form: Form, arguments: list[Any]) -> None:
+        self.b, self.form = builder, form
+        self.out, self.out_stride, self.x, self.x_stride, self.rows, self.matrix, *rest = arguments
+        self.step_bytes, self.steps, self.panel_bytes, self.panels, self.accumulate, self.ahead, self.ahead_bytes = rest
+        self.sum_type = WORDS if form is Form.INT8_DOT else LANES
+
+    def write(self) -> None:
+        """A copy of the loops for each number of rows, since registers cannot be indexed."""
+        b = self.b
+        in_blocks = b.sub(self.panels, b.urem(self.panels, I64(BLOCK_PANELS)))
+        for rows in range(1, BLOCK_ROWS + 1):
+            with b.if_then(b.icmp_signed("==", self.rows, I64(rows))):
+                self._loop(I64(0), in_blocks, BLOCK_PANELS, lambda panel, n=rows: self._block(n, panel, BLOCK_PANELS))
+                if BLOCK_PANELS > 1:
+                    self._loop(in_blocks, self.panels, 1, lambda panel, n=rows: self._block(n, panel, 1))
+
+    def _block(self, rows: int, first_panel: Any, panels: int) -> None:
+        b = self.b
+        # With few sums, successive steps go to separate ones, so that each need not wait for the last.
+        chains = max(1, BUSY_SUMS // (rows * panels))
+        places = list(product(range(rows), range(panels)))
+        sums = [{at: cgutils.alloca_once_value(b, self.sum_type(None)) for at in places} for _ in range(chains)]
+
+        def steps_from(step: Any, count: int) -> None:
+            for offset in range(count):
+                self._step(sums[offset % chains], rows, first_panel, panels, b.add(step, I64(offset)))
+
+        unrolled = max(chains, 2)
+        whole = b.sub(self.steps, b.urem(self.steps, I64(unrolled)))
+        self._loop(I64(0), whole, unrolled, lambda step: steps_from(step, unrolled))
+        self._loop(whole, self.steps, 1, lambda step: steps_from(step, 1))
+        for row, panel in places:
+            self._store([b.load(chain[row, panel]) for chain in sums], row, b.add(first_panel, I64(panel)))
+
+    def _step(self, sums: dict[tuple[int, int], Any], rows: int, first_panel: Any, panels: int, step: Any) -> None:
+        b, weights = self.b, []
+        for panel in range(panels):
+            offset = b.add(b.mul(b.add(first_panel, I64(panel)), self.panel_bytes), b.mul(step, self.step_bytes))
+            weights.append(self._load_weights(b.gep(self.matrix, [offset])))
+            progress = b.add(b.mul(first_panel, self.steps), b.add(b.mul(step, I64(panels)), I64(panel)))
+            self._prefetch(b.gep(self.ahead, [b.mul(progress, self.ahead_bytes)]))
+        depths = len(weights[0])
+        for depth, row in product(range(depths), range(rows)):
+            index = b.add(b.mul(I64(row), self.x_stride), b.add(b.mul(step, I64(depths)), I64(depth)))
+            x = self._shuffle(b.insert_element(LANES(None), b.load(b.gep(self.x, [index])), I32(0)), [0] * PANEL)
+            for panel in range(panels):
+                b.store(self._multiply_add(b.load(sums[row, panel]), x, weights[panel][depth]), sums[row, panel])
+
+    def _load_weights(self, address: Any) -> list[Any]:
+        """One step of one panel: a vector for each value of x that it meets."""
+        b = self.b
+
+        def load(element: Any, count: int = PANEL) -> Any:
+            return b.load(b.bitcast(address, ir.VectorType(element, count).as_pointer()), align=1)
+
+        match self.form:
+            case Form.FLOAT32:
+                return [load(ir.FloatType())]
+            case Form.FLOAT16:
+                return [b.fpext(load(ir.HalfType()), LANES)]
+            case Form.BFLOAT16:
+                return self._widen_pairs(b.zext(load(I16), WORDS))[:1]
+            case Form.BFLOAT16_PAIRS:
+                return self._widen_pairs(load(I32))
+            case Form.BFLOAT16_DOT:
+                return [load(I32)]
+            case Form.INT8_DOT:
+                return [load(I8, 2 * PANEL)]
+
+    def _multiply_add(self, total: Any, x: Any, weights: Any) -> Any:
+        b = self.b
+        if self.form is Form.INT8_DOT:  # the pattern that becomes pmaddwd
+            wide = ir.VectorType(I32, 2 * PANEL)
+            products = b.mul(b.sext(b.bitcast(x, ir.VectorType(I16, 2 * PANEL)), wide), b.sext(weights, wide))
+            even, odd = (self._shuffle(products, list(range(start, 2 * PANEL, 2))) for start in (0, 1))
+            return b.add(total, b.add(even, odd))
+        if self.form is not Form.BFLOAT16_DOT:
+            return self._call(f"llvm.fmuladd.v{PANEL}f32", LANES, x, weights, total)
+        if HAS_BFLOAT16_DOT:
+            pairs = [b.bitcast(each, ir.VectorType(_BFloat16(), 2 * PANEL)) for each in (weights, x)]
+            return self._call("llvm.x86.avx512bf16.dpbf16ps.512", LANES, total, *pairs)
+        # What that instruction does, so that the code around it can be tested anywhere.
+        for halves in zip(self._widen_pairs(b.bitcast(x, WORDS)), self._widen_pairs(weights), strict=True):
+            total = b.fadd(total, b.fmul(*halves))
+        return total
+
+    def _store(self, sums: list[Any], row: int, panel: Any) -> None:
+        b = self.b
+        total, *others = (b.sitofp(each, LANES) if self.sum_type is WORDS else each for each in sums)
+        for other in others:
+            total = b.fadd(total, other)
+        index = b.add(b.mul(I64(row), self.out_stride), b.mul(panel, I64(PANEL)))
+        address = b.bitcast(b.gep(self.out, [index]), LANES.as_pointer())
+        with b.if_else(cgutils.is_true(b, self.accumulate)) as (adding, replacing):
+            with adding:
+                b.store(b.fadd(b.load(address, align=4), total), address, align=4)
+            with replacing:
+                b.store(total, address, align=4)
+
+    def _widen_pairs(self, words: Any) -> list[Any]:
+        """A bfloat16 is the top half of a float32."""
+        low, high = self.b.shl(words, WORDS([16] * PANEL)), self.b.and_(words, WORDS([-65536] * PANEL))
+        return [self.b.bitcast(low, LANES), self.b.bitcast(high, LANES)]
+
+    def _prefetch(self, address: Any) -> None:
+        reading, into_level_two, data = I32(0), I32(2), I32(1)
+        self._call("llvm.prefetch.p0", ir.VoidType(), address, reading, into_level_two, data)
+
+    def _shuffle(self, vector: Any, lanes: list[int]) -> Any:
+        return self.b.shuffle_vector(vector, vector, ir.VectorType(I32, len(lanes))(lanes))
+
+    def _call(self, name: str, result: Any, *arguments: Any) -> Any:
+        function_type = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.b.call(cgutils.get_or_insert_function(self.b.module, function_type, name), arguments)
+
+    def _loop(self, start: Any, stop: Any, stride: int, body: Callable[..., None]) -> None:
+        with cgutils.for_range_slice(self.b, start, stop, I64(stride)) as (index, _):
+            body(index)
+
+
+class _BFloat16(ir.HalfType):  # type: ignore[misc]
+    """llvmlite has no name for LLVM's bfloat."""
+
+    def __str__(self) -> str:
+        return "bfloat"

@@ -1,0 +1,166 @@
+"""Scalar functions that the compiler can turn into vector code, and the small loops that kernels share."""
+
+import math
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numpy import float32
+
+from lorakeet.kernels.cpu.native import Bytes, Float, Floats, as_pointer, instruction, kernel
+
+# Numba makes a bare literal a float64, which would halve the speed of any loop that it touches.
+ZERO, HALF, ONE = float32(0), float32(0.5), float32(1)
+EXP_SERIES = tuple(float32(1 / math.factorial(power)) for power in reversed(range(8)))
+# Abramowitz and Stegun 7.1.26: within 1.5e-7.
+ERF_STRETCH = float32(0.3275911)
+ERF_SERIES = tuple(map(float32, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0)))
+
+
+class Form(IntEnum):
+    """How a matrix is stored. In the paired forms, each column's values at depths 2k and 2k + 1 are neighbours."""
+
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    FLOAT16 = 2
+    BFLOAT16_PAIRS = 3  # one load gives two depths, each widened by a single shift or mask
+    BFLOAT16_DOT = 4  # the same, for processors that multiply pairs: x is rounded to bfloat16 too
+    INT8_DOT = 5  # x is scaled to int16
+
+
+@kernel
+def item_size(form: int) -> int:
+    return 4 if form == Form.FLOAT32 else 1 if form == Form.INT8_DOT else 2
+
+
+@kernel
+def read(form: int, values: Bytes, index: int) -> Float:
+    if form == Form.FLOAT32:
+        return as_pointer(values, float32)[index]
+    if form == Form.INT8_DOT:
+        return float32(values[index])
+    bits = as_pointer(values, np.uint16)[index]
+    return _from_float16(bits) if form == Form.FLOAT16 else _from_bits(np.int32(bits << 16))
+
+
+@kernel
+def write(form: int, values: Bytes, stride: int, source: Floats, count: int) -> None:
+    if form == Form.FLOAT32:
+        for index in range(count):
+            as_pointer(values, float32)[index * stride] = source[index]
+    elif form == Form.FLOAT16:
+        for index in range(count):
+            as_pointer(values, np.uint16)[index * stride] = _to_float16(source[index])
+    else:
+        for index in range(count):
+            bits = _to_bits(source[index])
+            nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+            as_pointer(values, np.uint16)[index * stride] = 0x7FC0 if np.isnan(source[index]) else nearest_even
+
+
+@kernel
+def exp(x: Float) -> Float:
+    """2^n e^r, with r small enough for a short series. The C library's would keep a loop from using vectors."""
+    inside = x if x > float32(-87) else float32(-87)
+    inside = inside if inside < float32(88) else float32(88)
+    n = np.floor(inside * float32(1 / math.log(2)) + HALF)
+    value = _polynomial(EXP_SERIES, inside - n * float32(math.log(2))) * _from_bits(np.int32(np.int32(n) + 127 << 23))
+    return value if x >= float32(-87) else ZERO if x < ZERO else x
+
+
+@kernel
+def normal_cdf(x: Float) -> Float:
+    z = abs(x) * float32(0.5**0.5)
+    tail = HALF * _polynomial(ERF_SERIES, ONE / (ONE + ERF_STRETCH * z)) * exp(-z * z)
+    return tail if x < ZERO else ONE - tail
+
+
+@kernel
+def largest(values: Floats, count: int) -> Float:
+    """Compares bits, since a maximum of floats uses vectors only if NaN is ruled out."""
+    best = np.int32(-(2**31))
+    for index in range(count):
+        best = max(best, _flip_negative(_to_bits(values[index])))
+    return _from_bits(_flip_negative(best))
+
+
+@kernel
+def exponentiate(target: Floats, values: Floats, count: int, top: Float, scale: Float) -> Float:
+    """target = exp(scale * (values - top)). Returns its sum."""
+    total = ZERO
+    for index in range(count):
+        target[index] = values[index] - top
+    for index in range(count):
+        target[index] = exp(scale * target[index])
+        total += target[index]
+    return total
+
+
+@kernel
+def copy(target: Floats, source: Floats, count: int) -> None:
+    for index in range(count):
+        target[index] = source[index]
+
+
+@kernel
+def add(target: Floats, source: Floats, count: int) -> None:
+    for index in range(count):
+        target[index] += source[index]
+
+
+@kernel
+def scale_by(target: Floats, source: Floats, count: int) -> None:
+    for index in range(count):
+        target[index] *= source[index]
+
+
+@kernel
+def fill(target: Floats, value: Float, count: int) -> None:
+    for index in range(count):
+        target[index] = value
+
+
+@kernel
+def _flip_negative(bits: Any) -> Any:
+    return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
+
+
+@instruction
+def _polynomial(_: Any, coefficients: Any, x: Any) -> Any:
+    """Horner's rule, unrolled."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        total = builder.extract_value(values[0], 0)
+        for index in range(1, len(coefficients)):
+            total = builder.fadd(builder.fmul(total, values[1]), builder.extract_value(values[0], index))
+        return total
+
+    return types.float32(coefficients, types.float32), emit
+
+
+@instruction
+def _to_bits(_: Any, x: Any) -> Any:
+    return types.int32(types.float32), lambda _, builder, __, values: builder.bitcast(*values, ir.IntType(32))
+
+
+@instruction
+def _from_bits(_: Any, bits: Any) -> Any:
+    return types.float32(types.int32), lambda _, builder, __, values: builder.bitcast(*values, ir.FloatType())
+
+
+@instruction
+def _to_float16(_: Any, x: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(*values, ir.HalfType()), ir.IntType(16))
+
+    return types.uint16(types.float32), emit
+
+
+@instruction
+def _from_float16(_: Any, bits: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.fpext(builder.bitcast(*values, ir.HalfType()), ir.FloatType())
+
+    return types.float32(types.uint16), emit
