@@ -1,0 +1,48 @@
+"""The adapters of --preload. They are checked and hashed at the start, and then read where they lie."""
+
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lorakeet.adapters.convert import Converted, convert_files
+from lorakeet.adapters.files import local_files
+from lorakeet.adapters.store import NAME
+from lorakeet.checkpoint.weights import Checkpoint
+from lorakeet.errors import InvalidInputError, LorakeetError, StartupError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Preloaded:
+    files: dict[str, Converted] = field(default_factory=dict)  # by name
+    modified: dict[str, float] = field(default_factory=dict)
+    refusals: dict[str, str] = field(default_factory=dict)
+
+
+def preload_adapters(root: Path, scratch: Path, checkpoint: Checkpoint, max_bytes: int) -> Preloaded:
+    def convert_folder(index: int, folder: Path) -> Converted:
+        if not NAME.fullmatch(folder.name):
+            raise InvalidInputError(f"Its name does not match {NAME.pattern}. Rename the folder.")
+        files, target = list(local_files(folder)), scratch / f"preloaded-{index}"
+        return convert_files(files, target, checkpoint, max_bytes=max_bytes, by_reference=True)
+
+    try:
+        folders = sorted(path for path in root.absolute().iterdir() if path.is_dir() and path.name[0] != ".")
+    except OSError as error:
+        raise StartupError(f"Cannot read the preload folder {root}: {error.strerror}.") from error
+    if (root / "adapter_config.json").exists():
+        raise StartupError(f"{root} is one adapter. Give --preload a folder of adapter folders, such as its parent.")
+    preloaded = Preloaded()
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
+        conversions = {folder: threads.submit(convert_folder, index, folder) for index, folder in enumerate(folders)}
+    for folder, conversion in conversions.items():
+        try:
+            preloaded.modified[folder.name] = folder.stat().st_mtime
+            preloaded.files[folder.name] = conversion.result()
+        except (LorakeetError, OSError) as error:
+            preloaded.refusals[folder.name] = f"The preloaded adapter {folder.name!r} is not served. {error}"
+            logger.warning("%s", preloaded.refusals[folder.name])
+    return preloaded
