@@ -1,16 +1,21 @@
 """Drives a real Engine in this process, a step at a time."""
 
 import itertools
+import random
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import pytest
+
+from lorakeet.adapters.convert import convert
 from lorakeet.checkpoint.locate import open_checkpoint
 from lorakeet.engine.engine import Engine
 from lorakeet.engine.grammars import GrammarCompiler
-from lorakeet.messages import Generate, Sampling
+from lorakeet.messages import AdapterPart, Generate, Sampling
 from lorakeet.runtime.runner import Runner
 from lorakeet.settings import EngineSettings
+from support.models import oracle_logprobs
 
 _ids = itertools.count()
 
@@ -57,6 +62,9 @@ class LocalEngine:
     def run(self, *requests):
         for each in requests:
             self.engine.handle(each)
+        return self.wait_for(*requests)
+
+    def wait_for(self, *requests):
         answers = [self.answers[each.id] for each in requests]
         while not all(answer.ended for answer in answers):
             self._woken.clear()
@@ -69,3 +77,25 @@ class LocalEngine:
         for output in report.outputs:
             assert not self.answers[output.id].ended
             self.answers[output.id].outputs.append(output)
+
+
+def converted(engine, source):
+    """The adapter in `source` as a request names it."""
+    target = source.with_name(f"{source.name}.canonical")
+    return (AdapterPart(convert(source, target, engine.checkpoint).version, str(target)),)
+
+
+def oracle_scores(model, prompt, answer):
+    """The oracle's log-probabilities for those of `answer`: the prompt's if it has them, then the output's."""
+    tokens = [*prompt, *answer.tokens]
+    scores = oracle_logprobs(model, tokens[:-1])[range(len(tokens) - 1), tokens[1:]].tolist()
+    return scores[len(scores) - len(answer.prompt_logprobs + answer.logprobs) :]
+
+
+def assert_matches_oracle(model, prompt, answer):
+    assert answer.outputs[-1].error is None
+    assert answer.prompt_logprobs + answer.logprobs == pytest.approx(oracle_scores(model, prompt, answer), abs=1e-3)
+
+
+def random_prompt(length, seed=0, vocab_size=1000):
+    return random.Random(seed).choices(range(vocab_size), k=length)
