@@ -39,6 +39,7 @@ class Settings(EngineSettings):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
     store: str = Field("weights/adapters", description="Where uploads are kept: a folder, or s3://bucket/prefix.")
+    store_cache: ByteSize = Field(ByteSize(8 << 30), gt=0, description="Disk for local copies of stored adapters.")
     preload: Path | None = Field(None, description="A folder of adapter folders to serve read-only.")
     api_key: SecretStr | None = Field(None, min_length=1, description="The bearer token that requests must carry.")
     admin_key: SecretStr | None = Field(

@@ -17,7 +17,7 @@ from lorakeet.api.native_routes import native_router
 from lorakeet.api.openai_routes import openai_router
 from lorakeet.api.playground import mount_playground
 from lorakeet.api.watchdog import Watchdog
-from lorakeet.errors import InvalidInputError, NotFoundError, UnavailableError
+from lorakeet.errors import InvalidInputError, LorakeetError, NotFoundError, UnavailableError
 
 
 def build_app(generator: Generator, access: Access, watchdog: Watchdog) -> FastAPI:
@@ -35,12 +35,12 @@ def build_app(generator: Generator, access: Access, watchdog: Watchdog) -> FastA
     app.include_router(_operations_router(generator, watchdog))
     mount_playground(app)
     complete_openapi(app)
-    app.add_middleware(Gate, access=access, metrics=generator.metrics)
+    app.add_middleware(Gate, access=access, metrics=generator.metrics, max_body=generator.settings.max_body)
     return app
 
 
 def _operations_router(generator: Generator, watchdog: Watchdog) -> APIRouter:
-    router = APIRouter(tags=["operations"])
+    router = APIRouter(tags=["Operations"])
 
     @router.get("/health", response_model=Health)
     async def health() -> Response:
@@ -60,6 +60,8 @@ def _operations_router(generator: Generator, watchdog: Watchdog) -> APIRouter:
 
 
 async def _on_routing_error(request: Request, error: HTTPException) -> Response:
+    if isinstance(error.__cause__, LorakeetError):  # raised while FastAPI was reading a body
+        return error_response(error.__cause__)
     kind = NotFoundError if error.status_code == 404 else InvalidInputError
     body = error_body(kind(f"{error.detail}: {request.method} {request.scope['path'][:200]}"))
     return json_response(body, error.status_code, error.headers)

@@ -1,6 +1,6 @@
 """Reads a JSON body within its limits, and writes JSON and errors.
 
-FastAPI's own reader has no limit, takes NaN, and reports every wrong item of a list, so the routes use this one.
+FastAPI's own reader takes NaN and any number of values, and reports every wrong item of a list.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ encode_json = msgspec.json.Encoder().encode
 async def read_body(request: Request, kind: type[Parsed], settings: Settings) -> Parsed:
     try:
         async with asyncio.timeout(settings.client_timeout):
-            data = await _read_bytes(request, settings.max_body)
+            data = await _read_bytes(request)
     except TimeoutError:
         raise InvalidInputError(f"The body did not arrive within {settings.client_timeout:g} s.") from None
     try:
@@ -66,18 +66,13 @@ def error_response(error: LorakeetError) -> Response:
     return json_response(error_body(error), error.status, headers.get(error.status))
 
 
-async def _read_bytes(request: Request, limit: int) -> bytearray:
-    too_large = f"The body is larger than the limit of {limit:,} bytes (--max-body)."
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise TooLargeError(too_large)
+async def _read_bytes(request: Request) -> bytearray:
     data, values, containers = bytearray(), 0, 0
     async for chunk in request.stream():
         data += chunk
         # Counted inside strings too: a prompt with that many fits no context.
         values += chunk.count(b",")
         containers += chunk.count(b"[") + chunk.count(b"{")
-        if len(data) > limit:
-            raise TooLargeError(too_large)
         if values > MAX_JSON_VALUES or containers > MAX_JSON_CONTAINERS:
             raise TooLargeError(f"The body has over {MAX_JSON_VALUES:,} commas or {MAX_JSON_CONTAINERS:,} brackets.")
     return data

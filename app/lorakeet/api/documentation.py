@@ -45,7 +45,7 @@ class Answer(BaseModel):
     text: str = Field(description="The new text only.")
     token_ids: list[int]
     finish_reason: Literal["stop", "length"]
-    adapter: str | None = Field(description="The adapter and version that answered.")
+    adapter: str | None = Field(description="The adapter or blend, with the versions that answered.")
     seed: int
     usage: Usage
     tokens: list[str] | None = Field(None, description="With logprobs: the text that each token adds.")

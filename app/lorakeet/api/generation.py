@@ -78,6 +78,7 @@ class Choice:
         if reason is not None:
             self.finish_reason = reason
             self._generation.unfinished -= 1
+            self._generation.wake()
             self.close()
         if not self._announced:
             self._announced = True
@@ -110,7 +111,7 @@ class Generation:
     metrics: Metrics
     arrived_at: float
     adapter_name: str  # as the request gave it; empty for the base or a blend
-    adapter_label: str | None  # with the version that it got
+    adapter_label: str | None  # with the versions that it got
     choices: list[Choice] = field(default_factory=list)
     news: list[Choice] = field(default_factory=list)  # the choices that have something to take
     unfinished: int = 0

@@ -11,12 +11,12 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from lorakeet.adapters.catalog import Catalog
+from lorakeet.adapters.catalog import Catalog, Lease
 from lorakeet.api.generation import Choice, Generation
 from lorakeet.api.metrics import Metrics
 from lorakeet.api.requests import Controls
 from lorakeet.engine.client import EngineClient
-from lorakeet.errors import InvalidInputError, UnavailableError
+from lorakeet.errors import InvalidInputError, NotFoundError, UnavailableError
 from lorakeet.messages import Generate, Sampling
 from lorakeet.settings import Settings
 from lorakeet.text.chat import ChatTemplate
@@ -49,6 +49,7 @@ class Job:
     adapter: str | dict[str, float] | None
     max_tokens: int | None
     default_max_tokens: int  # taken if it fits
+    adapter_param: str = "adapter"
     max_length: int | None = None
     n: int = 1
     logprobs: int | None = None
@@ -86,7 +87,7 @@ class Generator:
             prompts = await self._encode_prompts(job.prompts)
             lengths = [self._new_tokens(job, len(prompt)) for prompt in prompts]
             grammar = await self._grammar(job.constraint) if job.constraint else None
-            lease = None if job.adapter is None else await self.catalog.lease(job.adapter)
+            lease = None if job.adapter is None else await self._lease(job.adapter, job.adapter_param)
         finally:
             self._preparing -= places
         name = job.adapter if isinstance(job.adapter, str) else ""
@@ -224,6 +225,13 @@ class Generator:
             frequency_penalty=controls.frequency_penalty,
             logit_bias=logit_bias,
         )
+
+    async def _lease(self, adapter: str | dict[str, float], param: str) -> Lease:
+        try:
+            return await self.catalog.lease(adapter)
+        except NotFoundError as error:
+            hint = f" The base model's name is {self.model_name!r}." if param == "model" else ""
+            raise NotFoundError(error.message + hint, param) from None
 
     async def _grammar(self, constraint: Constraint) -> str:
         if not self.eos_tokens or self.tokenizer.size > self.vocab_size:

@@ -1,4 +1,4 @@
-"""What surrounds every request: an id, the access check, errors as JSON, and a log line.
+"""What surrounds every request: an id, the access check, the body's limit, errors as JSON, and a log line.
 
 It is plain ASGI, because Starlette's BaseHTTPMiddleware hides disconnects and puts a queue in every event's way.
 """
@@ -17,19 +17,20 @@ from lorakeet.api.access import Access
 from lorakeet.api.bodies import error_response
 from lorakeet.api.logs import RequestRecord
 from lorakeet.api.metrics import Metrics
-from lorakeet.errors import LorakeetError
+from lorakeet.errors import LorakeetError, TooLargeError
 
 logger = logging.getLogger(__name__)
 
 GENERATING_PATHS = ("/generate", "/generate/stream", "/v1/completions", "/v1/chat/completions")
 POLLED_PATHS = ("/health", "/metrics")
+UPLOAD_PATH = re.compile(r"/adapters/[^/]+")
 REQUEST_ID = re.compile(rb"[\w.-]{1,64}")
 CLIENT_LEFT = 499
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
-        self._app, self._access, self._metrics = app, access, metrics
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics, max_body: int) -> None:
+        self._app, self._access, self._metrics, self._max_body = app, access, metrics, max_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -50,6 +51,8 @@ class Gate:
 
         try:
             self._access.check(scope["method"], path, headers)
+            if not UPLOAD_PATH.fullmatch(path):  # which has a limit of its own
+                receive = self._limited(receive, int(headers.get(b"content-length", 0)))
             await self._app(scope, receive, send_with_id)
         except ClientDisconnect:
             record.status = CLIENT_LEFT
@@ -61,6 +64,23 @@ class Gate:
                 await error_response(error)(scope, receive, send_with_id)
         finally:
             self._account(scope["method"], path, record)
+
+    def _limited(self, receive: Receive, declared_size: int) -> Receive:
+        received = 0
+
+        def check(size: int) -> None:
+            if size > self._max_body:
+                raise TooLargeError(f"The body is larger than the limit of {self._max_body:,} bytes (--max-body).")
+
+        async def counting_receive() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            check(received)
+            return message
+
+        check(declared_size)
+        return counting_receive
 
     def _account(self, method: str, path: str, record: RequestRecord) -> None:
         seconds, status, generation = monotonic() - record.arrived_at, record.status or CLIENT_LEFT, record.generation

@@ -50,7 +50,7 @@ class NativeFormat(Format):
 
 
 def native_router(generator: Generator) -> APIRouter:
-    router = APIRouter(tags=["generation"])
+    router = APIRouter(tags=["Generation"])
 
     async def reply(request: Request, stream: bool) -> Reply:
         body = await read_body(request, GenerateRequest, generator.settings)

@@ -26,9 +26,10 @@ def openai_router(generator: Generator) -> APIRouter:
 
     async def model_cards() -> list[dict[str, Any]]:
         base, context = generator.model_name, generator.engine.ready.context
-        parents = {base: None} | {each.name: base for each in await generator.catalog.list() if each.name != base}
-        shared = {"object": "model", "created": started_at, "owned_by": "lorakeet", "max_model_len": context}
-        return [{"id": name, "parent": parent} | shared for name, parent in parents.items()]
+        adapters = [each for each in await generator.catalog.list() if each.error is None and each.name != base]
+        cards = [{"id": base, "parent": None, "created": started_at}]
+        cards += [{"id": each.name, "parent": base, "created": int(each.created_at.timestamp())} for each in adapters]
+        return [card | {"object": "model", "owned_by": "lorakeet", "max_model_len": context} for card in cards]
 
     @router.post("/completions", openapi_extra=takes(CompletionRequest, "text/event-stream"))
     async def create_completion(request: Request) -> Response:
@@ -42,6 +43,7 @@ def openai_router(generator: Generator) -> APIRouter:
             prompts=prompts,
             controls=body,
             adapter=adapter_of(body),
+            adapter_param="model",
             max_tokens=body.max_tokens,
             default_max_tokens=DEFAULT_COMPLETION_TOKENS,
             n=body.n,
@@ -63,6 +65,7 @@ def openai_router(generator: Generator) -> APIRouter:
             prompts=[Conversation([message.plain() for message in body.messages], body.chat_template_kwargs)],
             controls=body,
             adapter=adapter_of(body),
+            adapter_param="model",
             max_tokens=body.max_completion_tokens if body.max_tokens is None else body.max_tokens,
             default_max_tokens=generator.engine.ready.context,
             n=body.n,

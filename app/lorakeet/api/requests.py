@@ -3,14 +3,14 @@
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, StringConstraints, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 from lorakeet.errors import InvalidInputError
 from lorakeet.messages import MAX_ALTERNATIVES, MAX_RANK
 from lorakeet.text.grammar import Constraint
 
 Item = TypeVar("Item")
-Many = Annotated[list[Item], FailFast()]  # one error, not one for each of a million items
+Many = Annotated[list[Item], Field(fail_fast=True)]  # one error, not one for each of a million items
 Count = Annotated[int, Field(ge=0, le=2**31)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 TokenKey = Annotated[str, StringConstraints(pattern=r"^-?[0-9]{1,20}$")]
@@ -146,6 +146,8 @@ class OpenAIRequest(Controls):
 
 
 class CompletionRequest(OpenAIRequest):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"model": "bard", "prompt": "Once upon a time"}]})
+
     unimplemented: ClassVar = {"suffix": ("",)}
 
     prompt: str | Many[int] | Many[str] | Many[Many[int]] = Field(description="Text or token ids, or a list of either.")
@@ -186,6 +188,10 @@ Messages = Annotated[Many[Message], Field(min_length=1, max_length=MAX_MESSAGES)
 
 
 class ChatRequest(OpenAIRequest):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"model": "bard", "messages": [{"role": "user", "content": "Hello"}]}]}
+    )
+
     unimplemented: ClassVar = {
         "tools": ([],),
         "tool_choice": ("none", "auto"),  # with no tools, these mean the same
@@ -205,6 +211,8 @@ class ChatRequest(OpenAIRequest):
 
 
 class TokenizeRequest(Body):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time"}]})
+
     bookkeeping = ("model",)  # every adapter has the base model's tokenizer
 
     prompt: str | None = None
@@ -213,6 +221,8 @@ class TokenizeRequest(Body):
 
 
 class DetokenizeRequest(Body):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [7454, 2402]}]})
+
     bookkeeping = ("model",)
 
     tokens: Many[int]

@@ -9,6 +9,7 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from typing import Any
 
 from lorakeet.api.service import Service, open_service
 from lorakeet.errors import StartupError
@@ -75,7 +76,8 @@ async def _host(service: Service, listener: socket.socket, signals: asyncio.Queu
 
     async def until_interrupted(seconds: float | None) -> None:
         signalled = asyncio.create_task(signals.get())
-        await asyncio.wait([serving, signalled, service.engine.lost], timeout=seconds, return_when="FIRST_COMPLETED")
+        endings: list[asyncio.Future[Any]] = [serving, signalled, service.engine.lost]
+        await asyncio.wait(endings, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         signalled.cancel()
 
     await until_interrupted(None)

@@ -85,7 +85,12 @@ async def _assemble(
     grammars = GrammarCompiler(files.file, eos_tokens, settings.max_schema, settings.schema_timeout)
     stack.push_async_callback(grammars.close)
     catalog = await Catalog.open(
-        checkpoint, settings.store, settings.preload, settings.max_upload, lambda version: engine.send(Forget(version))
+        checkpoint,
+        settings.store,
+        settings.preload,
+        settings.max_upload,
+        lambda version: engine.send(Forget(version)),
+        settings.store_cache,
     )
     stack.push_async_callback(catalog.close)
     template = _read_template(settings.chat_template) if settings.chat_template else files.chat_template

@@ -1,6 +1,6 @@
 """Reads what a model's small files say about its text: the tokenizer, its named tokens and the chat template."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from lorakeet.errors import StartupError
 from lorakeet.families import Config, read_config
 
 TOKENIZER_FILES = (
+    "config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -22,6 +23,9 @@ TOKENIZER_FILES = (
     "merges.txt",
 )
 END_OF_TEXT = "<|endoftext|>"
+QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -32,26 +36,44 @@ def has_tokenizer(folder: Path) -> bool:
 class TokenizerFiles:
     folder: Path
     file: Path  # a tokenizer.json: the folder's own, or one made from its vocab.json and merges.txt
-    config: Config
+    config: Config = field(repr=False)
+    family: str  # the model_type in the folder's config.json
 
     @classmethod
     def open(cls, folder: Path, scratch: Path) -> "TokenizerFiles":
         config = _optional(folder / "special_tokens_map.json") | _optional(folder / "tokenizer_config.json")
+        family = _optional(folder / "config.json").get("model_type", "")
         if (folder / "tokenizer.json").exists():
-            return cls(folder, folder / "tokenizer.json", config)
-        files = cls(folder, scratch / "tokenizer.json", config)
+            return cls(folder, folder / "tokenizer.json", config, family)
+        files = cls(folder, scratch / "tokenizer.json", config, family)
         files._assemble().save(str(files.file))
         return files
 
     @cached_property
+    def kind(self) -> str:
+        """The class that transformers' AutoTokenizer picks. Any but three runs tokenizer.json as it stands."""
+        declared: str = (self.config.get("tokenizer_class") or "").removesuffix("Fast")
+        if self.family == "qwen2":
+            return "Qwen2Tokenizer"
+        if self.family == "mistral":
+            return "TokenizersBackend"
+        return declared or {"gpt2": "GPT2Tokenizer", "qwen3": "Qwen2Tokenizer"}.get(self.family, "TokenizersBackend")
+
+    @cached_property
     def description(self) -> Config:
-        """tokenizer.json, as transformers runs it."""
-        description = read_config(self.file) | {"truncation": None, "padding": None}
-        kind = (self.config.get("tokenizer_class") or "").removesuffix("Fast")
-        if kind == "LlamaTokenizer" and description["model"].get("byte_fallback"):
-            # transformers decides where a leading space goes from these switches, whatever the file says.
-            scheme = "always" if self.config.get("legacy") else "first"
-            scheme = "never" if self.config.get("add_prefix_space") is False else scheme
+        """tokenizer.json as transformers runs it, and so as adapters are trained: the class has the last word."""
+        description: Config = read_config(self.file) | {"truncation": None, "padding": None}
+        prefix_space = self.config.get("add_prefix_space")
+        byte_level = {"type": "ByteLevel", "add_prefix_space": bool(prefix_space), "trim_offsets": True}
+        is_byte_level = (description.get("decoder") or {}).get("type") == "ByteLevel"
+        if self.kind == "GPT2Tokenizer" and is_byte_level:
+            return description | {"normalizer": None, "pre_tokenizer": byte_level}
+        if self.kind == "Qwen2Tokenizer" and is_byte_level:
+            words = {"type": "Split", "pattern": {"Regex": QWEN_WORDS}, "behavior": "Isolated", "invert": False}
+            splitter = {"type": "Sequence", "pretokenizers": [words, byte_level | {"use_regex": False}]}
+            return description | {"normalizer": {"type": "NFC"}, "pre_tokenizer": splitter}
+        if self.kind == "LlamaTokenizer" and description["model"].get("byte_fallback"):
+            scheme = "never" if prefix_space is False else "always" if self.config.get("legacy") else "first"
             spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
             return description | {"normalizer": None, "pre_tokenizer": spaces}
         return description
@@ -69,8 +91,7 @@ class TokenizerFiles:
         """bos_token, eos_token and the like."""
         spellings = {name: _spelling(token) for name, token in self.config.items() if name.endswith("_token")}
         named = {name: text for name, text in spellings.items() if isinstance(text, str)}
-        kind = self.config.get("tokenizer_class") or "GPT2Tokenizer"
-        if kind.startswith("GPT2Tokenizer"):
+        if self.kind == "GPT2Tokenizer" or not named:
             return {name: END_OF_TEXT for name in ("bos_token", "eos_token") if name not in self.config} | named
         return named
 

@@ -63,16 +63,14 @@ class Tokenizer:
         self._encode = lambda text, _: encoding.encode(text, allowed_special="all")
 
     def _use_tokenizers(self, backend: tokenizers.Tokenizer) -> None:
-        vocabulary = backend.get_vocab()
-        added = {token: each.content.encode() for token, each in backend.get_added_tokens_decoder().items()}
-        ordinary = {token: text for text, token in vocabulary.items() if token not in added}
+        vocabulary = {token: text for text, token in backend.get_vocab().items()}
         if "ByteLevel" in repr(backend.decoder):
-            pieces = {token: _byte_level(text) for token, text in ordinary.items()}
+            pieces = {token: _byte_level(text) for token, text in vocabulary.items()}
+            pieces |= {token: added.content.encode() for token, added in backend.get_added_tokens_decoder().items()}
         else:
-            pieces = _pieces_in_context(backend, ordinary)
+            pieces = _pieces_in_context(backend, vocabulary)
             spaced = min((token for token, piece in pieces.items() if re.match(rb" \w", piece)), default=None)
             self.pads_start = spaced is not None and not backend.decode([spaced]).startswith(" ")
-        pieces |= added
         self.pieces = [pieces.get(token, b"") for token in range(max(pieces) + 1)]
         self._encode = lambda text, special: backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
 
@@ -108,7 +106,7 @@ def _pieces_in_context(backend: tokenizers.Tokenizer, vocabulary: dict[int, str]
     """What each token adds after a word. Decoded alone, it would lose its leading space."""
     word = min(token for token, text in vocabulary.items() if text[-1:].isalpha())
     start = len(backend.decode([word]))
-    texts = backend.decode_batch([[word, token] for token in vocabulary])
+    texts = backend.decode_batch([[word, token] for token in vocabulary], skip_special_tokens=False)
     return {
         token: bytes.fromhex(byte[1]) if (byte := _FALLBACK_BYTE.fullmatch(name)) else text[start:].encode()
         for (token, name), text in zip(vocabulary.items(), texts, strict=True)
