@@ -121,7 +121,7 @@ class ResponseFormat(Body):
     @model_validator(mode="after")
     def _schema_fits_type(self) -> Self:
         if (self.type == "json_schema") != (self.json_schema is not None):
-            raise InvalidInputError('json_schema and "type": "json_schema" go together.', "response_format")
+            raise InvalidInputError("response_format has json_schema exactly when that is its type.", "response_format")
         return self
 
 
@@ -166,7 +166,7 @@ class TextPart(Body):
     @classmethod
     def _only_text(cls, given: Any) -> Any:
         if isinstance(given, dict) and given.get("type", "text") != "text":
-            raise InvalidInputError(f"Content of type {given['type']!r:.100} is not supported; text is.", "messages")
+            raise InvalidInputError(f"messages can hold only text parts, not {given['type']!r:.100}.", "messages")
         return given
 
 
