@@ -113,7 +113,8 @@ def list_adapters(
         for row in answer["adapters"]:
             others = "\n".join(version for version in reversed(row["versions"]) if version != row["version"])
             size = filesize.decimal(row["size_bytes"])
-            table.add_row(row["name"], row["version"], others, row["format"], str(row["rank"]), size)
+            kind = printable(row["error"] or row["format"]) + (", preloaded" if row["preloaded"] else "")
+            table.add_row(row["name"], row["version"], others, kind, str(row["rank"]), size)
         Console(markup=False).print(table)
 
 

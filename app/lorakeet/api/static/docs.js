@@ -3,6 +3,8 @@ import { byId, element, setNote } from "./dom.js";
 import { chunks, get, send } from "./server.js";
 
 const LIMITS = { minimum: "≥", exclusiveMinimum: ">", maximum: "≤", exclusiveMaximum: "<" };
+// Beyond this, JSON.parse has rounded the number.
+const LARGEST_SHOWN_LIMIT = Number.MAX_SAFE_INTEGER;
 const DEEPEST_FIELDS = 3;
 
 const openapi = await get("openapi.json").catch((error) => setNote(byId("reference"), error.message, true));
@@ -18,8 +20,8 @@ function typeName(schema) {
     const values = variant.enum ?? ("const" in variant && [variant.const]);
     if (values) return values.map((value) => JSON.stringify(value)).join(" or ");
     if (variant.items) return `list of ${typeName(variant.items)}`;
-    const limits = Object.keys(LIMITS).filter((limit) => limit in variant);
-    return [variant.type ?? "any", ...limits.map((limit) => `${LIMITS[limit]} ${variant[limit]}`)].join(" ");
+    const limits = Object.keys(LIMITS).filter((limit) => Math.abs(variant[limit]) <= LARGEST_SHOWN_LIMIT);
+    return [variant.type ?? "any", ...limits.map((limit) => `${LIMITS[limit]} ${variant[limit]}`)].join(", ");
   });
   return names.join(" or ") || "null";
 }
@@ -31,7 +33,8 @@ function objectIn(schema) {
 function fieldList(schema, depth = 1) {
   const { properties, required = [] } = objectIn(schema) ?? {};
   if (!properties || depth > DEEPEST_FIELDS) return null;
-  const rows = Object.entries(properties).map(([name, field]) => {
+  const requiredFirst = ([a], [b]) => required.includes(b) - required.includes(a);
+  const rows = Object.entries(properties).sort(requiredFirst).map(([name, field]) => {
     const fallback = field.default == null ? "" : `; default ${JSON.stringify(field.default)}`;
     const type = element("div.quiet", {}, typeName(field), required.includes(name) ? "; required" : fallback);
     const meaning = element("dd", {}, ...prose(field.description), type);

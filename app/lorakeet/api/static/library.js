@@ -52,7 +52,7 @@ export class Library {
     this.#onChange([...this.#chosen]);
   }
 
-  #row({ name, version, versions, rank, size_bytes }) {
+  #row({ name, version, versions, rank, size_bytes, preloaded, error }) {
     const details = element(
       "details",
       { open: this.#expanded.has(name), ontoggle: () => this.#expanded[details.open ? "add" : "delete"](name) },
@@ -62,9 +62,11 @@ export class Library {
         `rank ${rank} · ${size(size_bytes)} · ${count(versions.length, "version")}`,
       ),
       element("ul", {}, ...versions.toReversed().map((id) => this.#versionRow(name, id, id === version))),
-      element("button", { ariaLabel: `Delete ${name}`, onclick: () => this.#delete(name) }, "Delete"),
+      preloaded
+        ? element("p.quiet", {}, "Preloaded, and so read-only.")
+        : element("button", { ariaLabel: `Delete ${name}`, onclick: () => this.#delete(name) }, "Delete"),
     );
-    return element("li", {}, this.#checkbox(name, name), details);
+    return element("li", {}, this.#checkbox(name, name), error && element("p.quiet.failed", {}, error), details);
   }
 
   #versionRow(name, version, current) {

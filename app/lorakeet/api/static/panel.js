@@ -31,7 +31,7 @@ export class Panel {
     this.node = element(
       "section.card.panel",
       { ariaLabel: adapter || name },
-      element("header", {}, element("h2", {}, name, this.#version), copy),
+      element("header", {}, element("h2", {}, name, " ", this.#version), copy),
       this.#text,
       this.#note,
       this.#alternatives,
