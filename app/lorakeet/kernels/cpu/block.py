@@ -82,37 +82,41 @@ class _BlockWriter:
     def _block(self, rows: int, first_panel: Any, panels: int) -> None:
         b = self.b
         # With few sums, successive steps go to separate ones, so that each need not wait for the last.
-        chains = max(1, BUSY_SUMS // (rows * panels))
+        chains = -(-BUSY_SUMS // (rows * panels))
         places = list(product(range(rows), range(panels)))
         sums = [{at: cgutils.alloca_once_value(b, self.sum_type(None)) for at in places} for _ in range(chains)]
+        xs = [self._opaque(b.gep(self.x, [b.mul(I64(row), self.x_stride)])) for row in range(rows)]
 
         def steps_from(step: Any, count: int) -> None:
-            for offset in range(count):
-                self._step(sums[offset % chains], rows, first_panel, panels, b.add(step, I64(offset)))
+            for chain in range(count):
+                self._step(sums[chain], xs, first_panel, panels, b.add(step, I64(chain)))
 
-        unrolled = max(chains, 2)
-        whole = b.sub(self.steps, b.urem(self.steps, I64(unrolled)))
-        self._loop(I64(0), whole, unrolled, lambda step: steps_from(step, unrolled))
-        self._loop(whole, self.steps, 1, lambda step: steps_from(step, 1))
+        whole = b.sub(self.steps, b.urem(self.steps, I64(chains)))
+        self._loop(I64(0), whole, chains, lambda step: steps_from(step, chains))
+        if chains > 1:
+            self._loop(whole, self.steps, 1, lambda step: steps_from(step, 1))
         for row, panel in places:
             self._store([b.load(chain[row, panel]) for chain in sums], row, b.add(first_panel, I64(panel)))
 
-    def _step(self, sums: dict[tuple[int, int], Any], rows: int, first_panel: Any, panels: int, step: Any) -> None:
-        b, weights = self.b, []
+    def _step(self, sums: dict[tuple[int, int], Any], xs: list[Any], first_panel: Any, panels: int, step: Any) -> None:
+        b, addresses = self.b, []
         for panel in range(panels):
             offset = b.add(b.mul(b.add(first_panel, I64(panel)), self.panel_bytes), b.mul(step, self.step_bytes))
-            weights.append(self._load_weights(b.gep(self.matrix, [offset])))
+            addresses.append(b.gep(self.matrix, [offset]))
             progress = b.add(b.mul(first_panel, self.steps), b.add(b.mul(step, I64(panels)), I64(panel)))
             self._prefetch(b.gep(self.ahead, [b.mul(progress, self.ahead_bytes)]))
-        depths = len(weights[0])
-        for depth, row in product(range(depths), range(rows)):
-            index = b.add(b.mul(I64(row), self.x_stride), b.add(b.mul(step, I64(depths)), I64(depth)))
-            x = self._shuffle(b.insert_element(LANES(None), b.load(b.gep(self.x, [index])), I32(0)), [0] * PANEL)
-            for panel in range(panels):
-                b.store(self._multiply_add(b.load(sums[row, panel]), x, weights[panel][depth]), sums[row, panel])
+        depths = 2 if self.form is Form.BFLOAT16_PAIRS else 1
+        for depth in range(depths):
+            weights = [self._load_weights(address, depth) for address in addresses]
+            for row, x_row in enumerate(xs):
+                value = b.load(b.gep(x_row, [b.add(b.mul(step, I64(depths)), I64(depth))]))
+                x = self._shuffle(b.insert_element(LANES(None), value, I32(0)), [0] * PANEL)
+                for panel in range(panels):
+                    b.store(self._multiply_add(b.load(sums[row, panel]), x, weights[panel]), sums[row, panel])
+            # No load may move across this. Loading early would take registers that the sums need.
+            b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
-    def _load_weights(self, address: Any) -> list[Any]:
-        """One step of one panel: a vector for each value of x that it meets."""
+    def _load_weights(self, address: Any, depth: int) -> Any:
         b = self.b
 
         def load(element: Any, count: int = PANEL) -> Any:
@@ -120,17 +124,17 @@ class _BlockWriter:
 
         match self.form:
             case Form.FLOAT32:
-                return [load(ir.FloatType())]
+                return load(ir.FloatType())
             case Form.FLOAT16:
-                return [b.fpext(load(ir.HalfType()), LANES)]
+                return b.fpext(load(ir.HalfType()), LANES)
             case Form.BFLOAT16:
-                return self._widen_pairs(b.zext(load(I16), WORDS))[:1]
+                return self._widen_pairs(b.zext(load(I16), WORDS))[0]
             case Form.BFLOAT16_PAIRS:
-                return self._widen_pairs(load(I32))
+                return self._widen_pairs(load(I32))[depth]
             case Form.BFLOAT16_DOT:
-                return [load(I32)]
+                return load(I32)
             case Form.INT8_DOT:
-                return [load(I8, 2 * PANEL)]
+                return load(I8, 2 * PANEL)
 
     def _multiply_add(self, total: Any, x: Any, weights: Any) -> Any:
         b = self.b
@@ -166,6 +170,10 @@ class _BlockWriter:
         """A bfloat16 is the top half of a float32."""
         low, high = self.b.shl(words, WORDS([16] * PANEL)), self.b.and_(words, WORDS([-65536] * PANEL))
         return [self.b.bitcast(low, LANES), self.b.bitcast(high, LANES)]
+
+    def _opaque(self, pointer: Any) -> Any:
+        """The same pointer in a register of its own. The compiler would work it out again at every step."""
+        return self.b.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
 
     def _prefetch(self, address: Any) -> None:
         reading, into_level_two, data = I32(0), I32(2), I32(1)
