@@ -1,14 +1,21 @@
 """Adapters made by the real PEFT and labml-nn, with non-zero weights. Each maker returns the model as the oracle."""
 
 import copy
+import json
+import shutil
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
 import peft
+import pytest
 import torch
 from labml_nn.lora.gpt2 import GPTModel
+from safetensors.torch import load_file, save_file
 
+from support.models import oracle_logprobs
+
+PROMPT = [7, 262, 14, 11, 399, 5, 21, 450, 300, 1, 98, 262, 511, 0, 35, 77, 301, 42, 3, 280]
 LABML_NAMES = {
     "transformer.wte": "token_embedding",
     "transformer.wpe": "position_embedding",
@@ -42,7 +49,7 @@ def peft_variants(model):
     names = module_names(model)
     first, second, last = names.linears[0], names.linears[1], names.linears[-1]
     tokens, everything = names.tables[0], [*names.linears, *names.tables, names.head]
-    rows = [*range(0, 400, 7), 262, 11]
+    rows = [*range(0, 400, 7), 262, 11]  # some are in PROMPT
     variants = {
         "plain": {},
         "one-module": {"target_modules": rf".*\.1\..*{last}"},
@@ -128,6 +135,27 @@ def upload(http, name, source, **fields):
     paths = sorted(path for path in Path(source).iterdir() if path.is_file()) if Path(source).is_dir() else [source]
     files = [("files", (Path(path).name, Path(path).read_bytes())) for path in paths]
     return http.post(f"/adapters/{name}", files=files, data=fields)
+
+
+def edited(source, target, tensors=None, **config):
+    """A copy of a PEFT folder with other config fields, and with what `tensors` makes of the saved tensors."""
+    shutil.copytree(source, target)
+    config_file, weights_file = target / "adapter_config.json", target / "adapter_model.safetensors"
+    config_file.write_text(json.dumps(json.loads(config_file.read_text()) | config))
+    if tensors:
+        changed = tensors(load_file(Path(source) / weights_file.name))
+        save_file({key: value.clone().contiguous() for key, value in changed.items()}, weights_file)
+    return target
+
+
+def served_logprobs(server, adapter, tokens=PROMPT):
+    """Of each of `tokens` but the first."""
+    return server.generate(prompt=tokens, adapter=adapter, max_tokens=0, prompt_logprobs=True)["prompt_logprobs"][1:]
+
+
+def expected_logprobs(oracle, tokens=PROMPT):
+    """What `served_logprobs` should give, within 1e-3."""
+    return pytest.approx(oracle_logprobs(oracle, tokens)[range(len(tokens) - 1), tokens[1:]].tolist(), abs=1e-3)
 
 
 def _as_labml(model):

@@ -63,7 +63,11 @@ class Cache:
         self._let_go(self._pins, version)
         self._trim()
 
-    def rename(self, gained: Iterable[str], lost: Iterable[str]) -> None:
+    def summary(self, version: str) -> Summary | None:
+        file = self._files.get(version)
+        return file.summary if file else None
+
+    def track_names(self, gained: Iterable[str], lost: Iterable[str]) -> None:
         """A name has gained and lost these versions."""
         self._names.update(gained)
         for version in lost:

@@ -52,8 +52,8 @@ class Catalog:
         self._threads = ThreadPoolExecutor(16, "adapter-store")
         self._converters = ThreadPoolExecutor(2, "adapter-convert")  # few, to bound the memory of uploads
         self._cache = Cache(store, checkpoint, self._scratch.path, cache_bytes, self._threads, on_deleted)
-        self._names = Names(store, self._cache.rename)
-        self._summary = lru_cache(1 << 17)(lambda upload: Summary.of(store.manifest(upload)))
+        self._names = Names(store, self._cache.track_names)
+        self._summary = lru_cache(1 << 17)(store.summary)
 
     @classmethod
     async def open(
@@ -81,7 +81,7 @@ class Catalog:
         except BaseException:
             await catalog.close()
             raise
-        catalog._cache.rename([file.version for file in catalog._preloaded.files.values()], ())
+        catalog._cache.track_names([file.version for file in catalog._preloaded.files.values()], ())
         return catalog
 
     async def close(self) -> None:
@@ -185,9 +185,7 @@ class Catalog:
                 return name, file
 
     async def _write(self, change: Callable[..., History], name: str, *arguments: object) -> History:
-        history = await self._run(change, name, *arguments)
-        self._names.wrote(history)
-        return history
+        return await self._names.change(name, partial(self._run, change, name, *arguments))
 
     def _run(self, function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
@@ -210,7 +208,7 @@ class Catalog:
 
     def _describe(self, history: History, upload: Record, summary: Summary | str | None = None) -> Description:
         try:
-            summary = summary or self._summary(upload)
+            summary = summary or self._cache.summary(upload.version) or self._summary(upload)
         except (ConflictError, UnavailableError) as error:
             summary = error.message
         return describe(upload.name, upload.version, [*history.uploads], summary, upload.size, upload.stamp / 1e9)

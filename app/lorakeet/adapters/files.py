@@ -11,7 +11,7 @@ from lorakeet.errors import InvalidInputError
 MAX_FILES = 2000
 PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
 ARCHIVE_SUFFIXES = (".zip", ".tar.gz", ".tgz", ".tar")
-TENSOR_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
+TENSOR_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 TRAINER_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
 
 

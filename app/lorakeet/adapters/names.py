@@ -1,12 +1,14 @@
 """What this server last saw of each name. It looks again only when a request asks, so an idle server does nothing."""
 
 import asyncio
-import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from lorakeet.adapters.store import History, Record, Store
 from lorakeet.errors import UnavailableError
@@ -14,14 +16,18 @@ from lorakeet.errors import UnavailableError
 REFRESH_SECONDS = 0.75  # an older view is renewed behind the request that finds it
 STALE_SECONDS = 1.5  # an older view is renewed before it is used
 PATIENCE_SECONDS = 1.0  # a store that takes longer counts as down, and the old view serves
+LOOK_SECONDS = 10  # with no view to fall back on
+LOOK_AT_ALL_SECONDS = 120
 
+T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class View:
     history: History
-    seen_at: float  # when the look began
+    seen_at: float  # it shows all that any server did before this
+    order: float  # it shows all that this server did before this
     renewal: asyncio.Task[None] | None = None
     wait_until: float = 0.0  # for that renewal
 
@@ -33,6 +39,7 @@ class Names:
         self._on_change = on_change
         self._views: dict[str, View] = {}  # only of names that exist
         self._changed_at = 0.0  # when this server last wrote
+        self._turns = WeakValueDictionary[str, asyncio.Lock]()
         self._down = False
         # Its own threads, so that a look never queues behind an upload or a download.
         self._threads = ThreadPoolExecutor(16, "adapter-names")
@@ -52,31 +59,42 @@ class Names:
 
     async def look(self, name: str) -> History:
         started = time.monotonic()
-        history = await asyncio.get_running_loop().run_in_executor(self._threads, self._store.history, name)
-        self._see(history, started)
+        history = await self._ask(partial(self._store.history, name), LOOK_SECONDS)
+        self._see(history, started, started)
         return history
 
     async def look_at_all(self) -> list[History]:
         """Falls back on the names that this server has used, while the store is down."""
         started = time.monotonic()
         try:
-            histories = await asyncio.get_running_loop().run_in_executor(self._threads, self._store.histories)
+            histories = await self._ask(self._store.histories, LOOK_AT_ALL_SECONDS)
         except UnavailableError as error:
             self._report(error)
             return [view.history for view in self._views.values()]
         for name in list(self._views):
-            self._see(histories.get(name, History(name)), started)
+            self._see(histories.get(name, History(name)), started, started)
         return [history for history in histories.values() if history.current]
 
-    def wrote(self, history: History) -> None:
-        self._changed_at = time.monotonic()
-        self._see(history, self._changed_at)
+    async def change(self, name: str, write: Callable[[], Awaitable[History]]) -> History:
+        """This server's own writes to a name take turns, so that the view it ends with is the last one's."""
+        async with self._turns.setdefault(name, asyncio.Lock()):
+            started = time.monotonic()
+            history = await write()
+            self._changed_at = time.monotonic()
+            self._see(history, started, self._changed_at)
+        return history
 
     def close(self) -> None:
         for view in self._views.values():
             if view.renewal:
                 view.renewal.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _ask(self, question: Callable[[], T], seconds: float) -> T:
+        try:
+            return await asyncio.wait_for(asyncio.get_running_loop().run_in_executor(self._threads, question), seconds)
+        except TimeoutError as error:
+            raise UnavailableError(f"The adapter store has not answered for {seconds} seconds.") from error
 
     async def _renew(self, view: View) -> None:
         try:
@@ -93,17 +111,16 @@ class Names:
             logger.warning("%s Serving the adapters that this server holds.", error.message)
         self._down = True
 
-    def _see(self, history: History, started: float) -> None:
+    def _see(self, history: History, started: float, order: float) -> None:
         view = self._views.get(history.name)
         # A slow look must not undo a later one, nor bring back a name that was deleted meanwhile.
-        if started < (view.seen_at if view else self._changed_at):
+        if order < (view.order if view else self._changed_at):
             return
         before = set(view.history.uploads) if view else set()
         if history.current is None:
-            with contextlib.suppress(KeyError):
-                del self._views[history.name]
+            self._views.pop(history.name, None)
         elif view:
-            view.history, view.seen_at = history, started
+            view.history, view.seen_at, view.order = history, started, order
         else:
-            self._views[history.name] = View(history, started)
+            self._views[history.name] = View(history, started, order)
         self._on_change(history.uploads.keys() - before, before - history.uploads.keys())

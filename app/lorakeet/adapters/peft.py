@@ -45,7 +45,7 @@ def read_peft(draft: Draft, config: PeftConfig) -> Recipe:
 
 
 def _place(draft: Draft, key: str) -> tuple[Module, Role]:
-    match = KEY.fullmatch(SAVED_COPY.sub("", key.removeprefix("base_model.model.")))
+    match = KEY.fullmatch(SAVED_COPY.sub("", _bare(key)))
     module = match and draft.checkpoint.spec.find_module(match["module"])
     if not match or not module:
         raise InvalidInputError(f"The tensor {key!r:.200} belongs to no module of the base model. {WRONG_BASE}")
@@ -105,7 +105,7 @@ def _read_token_rows(draft: Draft, config: PeftConfig) -> None:
     spec, listed = draft.checkpoint.spec, config.trainable_token_indices
     tables = listed if isinstance(listed, dict) else {spec.tokens.name: listed}
     for name, module in spec.modules.items():
-        rows = next((rows for ending, rows in tables.items() if name.endswith(ending)), [])
+        rows = next((rows for ending, rows in tables.items() if f".{name}".endswith(f".{ending}")), [])
         roles = draft.kept.get(name, {})
         if module is spec.head and draft.checkpoint.tied and spec.tokens.name in draft.rows:
             if not rows:

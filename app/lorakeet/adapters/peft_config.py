@@ -1,12 +1,13 @@
 """adapter_config.json: the fields that change inference, those that do not, and those that are refused."""
 
+import itertools
 import json
 import math
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -50,8 +51,8 @@ class PeftConfig(msgspec.Struct, frozen=True):
     use_dora: bool = False
     lora_bias: bool = False
     bias: str = "none"
-    modules_to_save: list[str] = []
-    trainable_token_indices: list[int] | dict[str, list[int]] = []
+    modules_to_save: frozenset[str] = frozenset()
+    trainable_token_indices: list[int] | Annotated[dict[str, list[int]], msgspec.Meta(max_length=64)] = []
 
     def ranks_and_scales(self, names: Sequence[str]) -> list[tuple[int, float]]:
         ranks, alphas = [*self.rank_pattern.values(), self.r], [*self.alpha_pattern.values(), self.lora_alpha]
@@ -63,7 +64,9 @@ class PeftConfig(msgspec.Struct, frozen=True):
 
     def saves(self, name: str) -> bool:
         """Whether the module, or one around it, is trained whole."""
-        return any(f".{saved}." in f".{name}." for saved in self.modules_to_save)
+        parts = name.split(".")
+        runs = (".".join(parts[start:stop]) for start, stop in itertools.combinations(range(len(parts) + 1), 2))
+        return bool(self.modules_to_save) and not self.modules_to_save.isdisjoint(runs)
 
 
 def read_peft_config(path: Path) -> PeftConfig:

@@ -17,6 +17,7 @@ from lorakeet.errors import StartupError, UnavailableError
 ABANDONED_SECONDS = 600
 # The defaults retry for minutes, and a request may be waiting.
 S3_OPTIONS = {"config_kwargs": {"connect_timeout": 2, "read_timeout": 20, "retries": {"total_max_attempts": 2}}}
+ATTEMPTS = 2  # s3fs's own, around each of those
 
 
 @contextlib.contextmanager
@@ -24,9 +25,10 @@ def reaching_store() -> Iterator[None]:
     """Each of fsspec's back ends has errors of its own."""
     try:
         yield
-    except FileNotFoundError:
-        raise
     except Exception as error:
+        # s3fs reports a missing bucket as a missing file, but it is no empty store.
+        if isinstance(error, FileNotFoundError) and "NoSuchBucket" not in str(error.__cause__):
+            raise
         reason = getattr(error, "strerror", None) or error
         raise UnavailableError(f"The adapter store is not available: {reason}.") from error
 
@@ -61,10 +63,7 @@ class Storage:
 
     @reaching_store()
     def put(self, source: Path, name: str) -> None:
-        try:
-            self._filesystem.put_file(str(source), self._path(name))
-        except FileNotFoundError as error:
-            raise OSError(f"{self._root} does not exist") from error
+        self._filesystem.put_file(str(source), self._path(name))
 
     @reaching_store()
     def remove(self, name: str) -> None:
@@ -111,11 +110,13 @@ def open_storage(location: str) -> Storage:
         return FolderStorage(fsspec.filesystem("file"), str(root.resolve()))
     options = S3_OPTIONS if location.startswith("s3://") else {}
     try:
-        return Storage(*fsspec.url_to_fs(location, use_listings_cache=False, skip_instance_cache=True, **options))
+        filesystem, path = fsspec.url_to_fs(location, use_listings_cache=False, skip_instance_cache=True, **options)
     except ImportError as error:
         raise StartupError(f"The store {location} needs a package: {error}. S3's is in lorakeet[s3].") from error
     except ValueError as error:
         raise StartupError(f"The store {location} is not supported: {error}.") from error
+    filesystem.retries = ATTEMPTS
+    return Storage(filesystem, path)
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -19,9 +19,9 @@ from functools import cached_property
 from pathlib import Path
 
 from lorakeet.adapters.storage import Storage
-from lorakeet.adapters.stored import Manifest, damaged, read_manifest
-from lorakeet.checkpoint.tensor_file import read_header
-from lorakeet.errors import ConflictError, NotFoundError, StartupError
+from lorakeet.adapters.stored import Summary, damaged, read_summary
+from lorakeet.checkpoint.tensor_file import header_size
+from lorakeet.errors import ConflictError, NotFoundError, StartupError, UnavailableError
 
 FORMAT = 1
 FORMAT_FILE = "format.json"
@@ -83,19 +83,18 @@ class Store:
         self._marked = True
 
     def history(self, name: str) -> History:
-        files = self._storage.files(_folder(name)) if NAME.fullmatch(name) else {}
-        return History(name, tuple(sorted(_records(files))))
+        return History(name, tuple(self._list(_folder(name))) if NAME.fullmatch(name) else ())
 
     def histories(self) -> dict[str, History]:
         by_name: dict[str, list[Record]] = {}
-        for record in sorted(_records(self._storage.files("adapters", nested=True))):
+        for record in self._list("adapters", nested=True):
             by_name.setdefault(record.name, []).append(record)
         return {name: History(name, tuple(records)) for name, records in by_name.items()}
 
-    def manifest(self, upload: Record) -> Manifest:
+    def summary(self, upload: Record) -> Summary:
         try:
-            header = read_header(lambda start, stop: self._storage.read(upload.path, start, stop), upload.size)
-            return read_manifest(header)
+            size = header_size(self._storage.read(upload.path, 0, 8) if upload.size else b"", upload.size)
+            return read_summary(self._storage.read(upload.path, 8, size))
         except ValueError as error:
             raise damaged(upload.version, error) from error
 
@@ -127,6 +126,17 @@ class Store:
         for record in sorted(doomed, key=lambda record: (record.version == upload.version, record.is_upload)):
             self._storage.remove(record.path)
         return History(name, tuple(record for record in history.records if record not in doomed))
+
+    def _list(self, folder: str, nested: bool = False) -> list[Record]:
+        records = sorted(_records(self._storage.files(folder, nested)))
+        if records and not self._marked:  # another server has begun the store
+            self.check_format()
+        elif self._marked and not records:  # a disk that is not mounted must not pass for an empty store
+            try:
+                self._storage.read(FORMAT_FILE)
+            except FileNotFoundError as error:
+                raise UnavailableError(f"The adapter store is not available: its {FORMAT_FILE} is gone.") from error
+        return records
 
     def _append(self, history: History, version: str, file: Path, kind: str) -> History:
         stamp = max([time.time_ns(), *(record.stamp + 1 for record in history.records)])

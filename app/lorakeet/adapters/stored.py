@@ -57,6 +57,10 @@ class Summary(msgspec.Struct, frozen=True):
         return cls(manifest.format, manifest.rank, manifest.targets, manifest.blendable)
 
 
+class _Head(msgspec.Struct):
+    metadata: dict[str, str] = msgspec.field(name="__metadata__")
+
+
 class Span(msgspec.Struct, array_like=True):
     dtype: str
     start: int
@@ -124,10 +128,15 @@ def is_labml_base(spec: ModelSpec) -> bool:
 
 
 def read_manifest(header: Header) -> Manifest:
+    return msgspec.json.decode(header.metadata[MANIFEST_KEY], type=Manifest)
+
+
+def read_summary(header: bytes) -> Summary:
+    """Skips the list of tensors, since a listing reads thousands of headers. Raises ValueError."""
     try:
-        return msgspec.json.decode(header.metadata.get(MANIFEST_KEY, ""), type=Manifest)
-    except msgspec.DecodeError as error:
-        raise ValueError(f"its manifest is not valid ({error})") from error
+        return msgspec.json.decode(msgspec.json.decode(header, type=_Head).metadata[MANIFEST_KEY], type=Summary)
+    except (msgspec.DecodeError, KeyError) as error:
+        raise ValueError("its header is not valid") from error
 
 
 def file_header(file: io.BufferedReader) -> Header:

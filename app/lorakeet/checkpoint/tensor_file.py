@@ -33,11 +33,16 @@ _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _entry = msgspec.json.Decoder(Entry)
 
 
+def header_size(first_bytes: bytes, file_size: int) -> int:
+    size = 8 + int.from_bytes(first_bytes[:8], "little")
+    if not 8 < size <= min(file_size, MAX_HEADER_BYTES):
+        raise ValueError("its header is cut short or too large")
+    return size
+
+
 def read_header(read: Callable[[int, int], bytes], file_size: int) -> Header:
     """`read(start, stop)` gives the file's bytes. Raises ValueError unless the file is whole."""
-    size = 8 + int.from_bytes(read(0, 8), "little")
-    if size > min(file_size, MAX_HEADER_BYTES):
-        raise ValueError("its header is cut short or too large")
+    size = header_size(read(0, 8), file_size)
     try:
         fields = _fields.decode(read(8, size))
         metadata = msgspec.json.decode(fields.pop("__metadata__", b"null"), type=dict[str, str] | None)
