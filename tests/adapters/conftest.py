@@ -2,10 +2,18 @@ import itertools
 from functools import partial
 
 import pytest
+import torch
 
 from lorakeet.adapters.convert import convert
 from support.catalogs import opened_catalog, plain_adapters, small_base
-from support.server import running_server
+
+
+@pytest.fixture(scope="package", autouse=True)
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +33,7 @@ def plain(base, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def server(base):
-    with running_server(base.folder, "--dtype", "float32", "--max-upload", "16MiB") as running:
+    with base.serve("--max-upload", "16MiB") as running:
         yield running
 
 

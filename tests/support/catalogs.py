@@ -19,6 +19,7 @@ from lorakeet.checkpoint.weights import Checkpoint
 from lorakeet.errors import ConflictError, NotFoundError, UnavailableError
 from support.adapters import make_peft
 from support.models import save_tiny_model
+from support.server import running_server
 
 BOUND_SECONDS = 2
 
@@ -28,6 +29,10 @@ class Base:
     model: torch.nn.Module
     folder: Path
     checkpoint: Checkpoint
+
+    def serve(self, *args, env=None):
+        """On one thread, which is quicker for so small a model when the test's own oracle runs beside it."""
+        return running_server(self.folder, "--dtype", "float32", "--threads", "1", *args, env=env)
 
 
 def small_base(family, folder, seed=0, **changes):
