@@ -58,7 +58,9 @@ class Settings(EngineSettings):
     max_stop_length: int = Field(256, ge=1, description="Characters in one stop string.")
     schema_timeout: float = Field(1, gt=0, description="CPU seconds that compiling a schema may take.")
     keep_alive: float = Field(10, gt=0, description="Seconds between comments on a stream that has nothing to say.")
-    client_timeout: float = Field(60, gt=0, description="Seconds a client may take to send JSON or resume reading.")
+    client_timeout: float = Field(
+        60, gt=0, le=86400, description="Seconds a client may take to send JSON or resume reading."
+    )
     drain_timeout: float = Field(25, ge=0, description="Seconds that open requests get to finish after SIGTERM.")
     step_timeout: float = Field(300, gt=0, description="Seconds after which an engine still in one step is hung.")
     stall_timeout: float = Field(

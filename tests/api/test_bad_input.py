@@ -76,6 +76,7 @@ def test_empty_or_huge(server, path):
         {"prompt": json.dumps([None] * 400_000)},
         {"prompt": "[" * 20_000 + "]" * 20_000},
         {"logit_bias": json.dumps({f"x{index}": None for index in range(200_000)})},
+        *({"json_schema": '{"not":' * depth + "{}" + "}" * depth} for depth in range(900, 1000, 7)),
         {"n": "1000000"},
         {"logprobs": "1000000"},
         {"stop": '""'},

@@ -4,6 +4,7 @@ FastAPI's own reader takes NaN and any number of values, and reports every wrong
 """
 
 import asyncio
+from codecs import BOM_UTF8
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from lorakeet.settings import Settings
 Parsed = TypeVar("Parsed", bound=Body)
 
 MAX_JSON_VALUES = 500_000  # parsing holds the GIL for a time that grows with values, far more than with bytes
-MAX_JSON_CONTAINERS = 50_000
+SMALL_BODY = 32 << 10  # checked on the event loop; a larger one goes to a thread
 RETRY_AFTER_SECONDS = "1"
 
 encode_json = msgspec.json.Encoder().encode
@@ -31,10 +32,7 @@ async def read_body(request: Request, kind: type[Parsed], settings: Settings) ->
             data = await _read_bytes(request)
     except TimeoutError:
         raise InvalidInputError(f"The body did not arrive within {settings.client_timeout:g} s.") from None
-    try:
-        return kind.model_validate(_parse(data))
-    except ValidationError as error:
-        raise explain(error.errors(include_url=False, include_input=False, include_context=False)) from None
+    return _parse(data, kind) if len(data) <= SMALL_BODY else await asyncio.to_thread(_parse, data, kind)
 
 
 def explain(errors: list[Any]) -> InvalidInputError:
@@ -67,20 +65,20 @@ def error_response(error: LorakeetError) -> Response:
 
 
 async def _read_bytes(request: Request) -> bytearray:
-    data, values, containers = bytearray(), 0, 0
+    data, values = bytearray(), 0
     async for chunk in request.stream():
         data += chunk
-        # Counted inside strings too: a prompt with that many fits no context.
-        values += chunk.count(b",")
-        containers += chunk.count(b"[") + chunk.count(b"{")
-        if values > MAX_JSON_VALUES or containers > MAX_JSON_CONTAINERS:
-            raise TooLargeError(f"The body has over {MAX_JSON_VALUES:,} commas or {MAX_JSON_CONTAINERS:,} brackets.")
+        values += chunk.count(b",") + chunk.count(b"[") + chunk.count(b"{")  # in strings too, which is near enough
+        if values > MAX_JSON_VALUES:
+            raise TooLargeError(f"The body has more than {MAX_JSON_VALUES:,} commas and opening brackets.")
     return data
 
 
-def _parse(data: bytearray) -> Any:
+def _parse(data: bytearray, kind: type[Parsed]) -> Parsed:
     try:
-        return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
+        return kind.model_validate(msgspec.json.decode(data.removeprefix(BOM_UTF8)))
+    except ValidationError as error:
+        raise explain(error.errors(include_url=False, include_input=False, include_context=False)) from None
     except RecursionError:
         raise InvalidInputError("The body is nested too deeply.") from None
     except (msgspec.MsgspecError, UnicodeError) as error:

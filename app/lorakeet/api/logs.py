@@ -11,6 +11,7 @@ from typing import Any
 
 from lorakeet.api.generation import Generation
 
+CLIENT_LEFT = 499  # the status that nginx logs when there is nobody to answer
 _PLAIN = re.compile(r"[\w./@:+-]*", re.ASCII)
 
 

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lorakeet.api.access import Access
 from lorakeet.api.bodies import error_response
-from lorakeet.api.logs import RequestRecord
+from lorakeet.api.logs import CLIENT_LEFT, RequestRecord
 from lorakeet.api.metrics import Metrics
 from lorakeet.errors import LorakeetError, TooLargeError
 
@@ -25,7 +25,6 @@ GENERATING_PATHS = ("/generate", "/generate/stream", "/v1/completions", "/v1/cha
 POLLED_PATHS = ("/health", "/metrics")
 UPLOAD_PATH = re.compile(r"/adapters/[^/]+")
 REQUEST_ID = re.compile(rb"[\w.-]{1,64}")
-CLIENT_LEFT = 499
 
 
 class Gate:

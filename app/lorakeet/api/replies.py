@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from lorakeet.api.bodies import encode_json, error_body, json_response
 from lorakeet.api.generation import Choice, Delta, Generation
 from lorakeet.api.generator import Generator, Job
-from lorakeet.api.logs import RequestRecord
+from lorakeet.api.logs import CLIENT_LEFT, RequestRecord
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -73,7 +73,7 @@ class Reply(Response):
         if generation.error is not None:
             raise generation.error
         if generation.unfinished:
-            return Response(status_code=499)  # for the log: the client has left
+            return Response(status_code=CLIENT_LEFT)
         parts = []
         for choice in generation.choices:
             delta = choice.take()

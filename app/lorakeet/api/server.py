@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -31,8 +32,7 @@ async def serve(settings: Settings, announce: Callable[[str, Service], None]) ->
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with _reserve(settings.host, settings.port) as listener:
         async with open_service(settings) as service:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.listen(socket.SOMAXCONN)
+            _listen(listener, settings.client_timeout)
             gc.freeze()  # or each full collection would walk all that was loaded, and pause every stream
             host = f"[{settings.host}]" if ":" in settings.host else settings.host
             signals: asyncio.Queue[int] = asyncio.Queue()
@@ -53,6 +53,14 @@ def _reserve(host: str, port: int) -> socket.socket:
         raise StartupError(f"Cannot listen on {host}, port {port}: {error.strerror}. See --host and --port.") from error
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or a second server could bind it meanwhile
     return listener
+
+
+def _listen(listener: socket.socket, client_timeout: float) -> None:
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if sys.platform == "linux":
+        # A closed connection keeps its unsent bytes for as long as the client lives. This ends that too.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(1000 * client_timeout))
+    listener.listen(socket.SOMAXCONN)
 
 
 async def _host(service: Service, listener: socket.socket, signals: asyncio.Queue[int], drain_timeout: float) -> int:

@@ -6,7 +6,7 @@ done while it loads.
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING
 from lorakeet.api.access import Access
 from lorakeet.engine.client import EngineClient
 from lorakeet.errors import StartupError
-from lorakeet.messages import Forget, Start, Stats, Warm
+from lorakeet.messages import Forget, Start, Warm
 from lorakeet.settings import EngineSettings, Settings
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
+    from lorakeet.api.metrics import Metrics
     from lorakeet.text.files import TokenizerFiles
 
 GPT2 = "openai-community/gpt2"
@@ -36,22 +37,18 @@ class Service:
 @asynccontextmanager
 async def open_service(settings: Settings) -> AsyncIterator[Service]:
     """Yields once the engine can generate. Raises StartupError if it cannot."""
-    stats_listeners: list[Callable[[Stats], None]] = []
-
-    def on_stats(stats: Stats) -> None:
-        for listener in stats_listeners:
-            listener(stats)
-
     async with AsyncExitStack() as stack:
-        engine = EngineClient(on_stats)
+        engine = EngineClient(lambda stats: metrics.on_stats(stats))
         await engine.spawn()
         stack.push_async_callback(engine.close)
-        yield await _assemble(settings, engine, stats_listeners, stack)
+
+        from lorakeet.api.metrics import Metrics
+
+        metrics = Metrics(name_adapters=settings.api_key is None or settings.public_adapter_names)
+        yield await _assemble(settings, engine, metrics, stack)
 
 
-async def _assemble(
-    settings: Settings, engine: EngineClient, stats_listeners: list[Callable[[Stats], None]], stack: AsyncExitStack
-) -> Service:
+async def _assemble(settings: Settings, engine: EngineClient, metrics: "Metrics", stack: AsyncExitStack) -> Service:
     from lorakeet.checkpoint.locate import open_checkpoint
 
     folder, checkpoint = open_checkpoint(settings.model)
@@ -73,15 +70,12 @@ async def _assemble(
     from lorakeet.adapters.catalog import Catalog
     from lorakeet.api.app import build_app
     from lorakeet.api.generator import Generator
-    from lorakeet.api.metrics import Metrics
     from lorakeet.api.watchdog import Watchdog
     from lorakeet.text.chat import ChatTemplate
     from lorakeet.text.grammar import GrammarCompiler
     from lorakeet.text.tokenizer import Tokenizer
 
     watchdog, access = Watchdog(engine, settings), Access.of(settings)
-    metrics = Metrics(name_adapters=settings.api_key is None or settings.public_adapter_names)
-    stats_listeners.append(metrics.on_stats)
     grammars = GrammarCompiler(files.file, eos_tokens, settings.max_schema, settings.schema_timeout)
     stack.push_async_callback(grammars.close)
     catalog = await Catalog.open(

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from lorakeet.errors import InvalidInputError, TooLargeError
@@ -39,11 +40,14 @@ class GrammarCompiler:
         self._verdicts: OrderedDict[str, dict[str, str]] = OrderedDict()
 
     async def compile(self, constraint: Constraint) -> str:
-        source = json.dumps(constraint.value, separators=(",", ":"), ensure_ascii=False)
-        if (size := len(source.encode())) > self._max_bytes:
+        try:
+            source = msgspec.json.encode(constraint.value)
+        except RecursionError:
+            raise InvalidInputError(f"{constraint.param} is nested too deeply.", constraint.param) from None
+        if (size := len(source)) > self._max_bytes:
             message = f"{constraint.param} takes {size:,} bytes; the limit is {self._max_bytes:,} (--max-schema)."
             raise TooLargeError(message, constraint.param)
-        line = f"{constraint.kind} {source}\n"
+        line = f"{constraint.kind} {source.decode()}\n"
         # Shielded, because an exchange that is cut short would leave its answer for the next caller.
         verdict = self._verdicts.get(line) or await asyncio.shield(self._judge(line))
         if "error" in verdict:
