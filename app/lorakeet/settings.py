@@ -41,6 +41,10 @@ class Settings(EngineSettings):
     store: str = Field("weights/adapters", description="Where uploads are kept: a folder, or s3://bucket/prefix.")
     store_cache: ByteSize = Field(ByteSize(8 << 30), gt=0, description="Disk for local copies of stored adapters.")
     preload: Path | None = Field(None, description="A folder of adapter folders to serve read-only.")
+    replicas: int | None = Field(None, ge=1, description="Run this many engines on Ray Serve (extra: ray).")
+    ray_address: str | None = Field(
+        None, description="The Ray cluster for --replicas. Default: start one on this machine."
+    )
     api_key: SecretStr | None = Field(None, min_length=1, description="The bearer token that requests must carry.")
     admin_key: SecretStr | None = Field(
         None, min_length=1, description="The bearer token for adapter writes. Made at start if one is needed."

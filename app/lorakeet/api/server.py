@@ -9,12 +9,16 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from typing import Any
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any
 
 from lorakeet.api.service import Service, open_service
 from lorakeet.errors import StartupError
 from lorakeet.settings import Settings
+
+if TYPE_CHECKING:
+    import uvicorn
+    from starlette.types import ASGIApp
 
 logger = logging.getLogger(__name__)
 
@@ -23,16 +27,20 @@ LAST_WORDS_SECONDS = 2  # for errors to reach the clients whose requests were cu
 IDLE_CONNECTION_SECONDS = 75  # longer than most proxies and clients keep theirs, so that they close first
 
 
-async def serve(settings: Settings, announce: Callable[[str, Service], None]) -> int:
+async def serve(
+    settings: Settings,
+    announce: Callable[[str, Service], None],
+    opener: Callable[[Settings], AbstractAsyncContextManager[Service]] = open_service,
+) -> int:
     """Runs until a signal or the loss of the engine, and returns the exit status."""
     for number in STOP_SIGNALS:
         # While starting there is nothing to drain, and the engine follows this process out.
         signal.signal(number, lambda number, _: os._exit(128 + number))
     with suppress(ValueError, OSError):  # every waiting request holds a socket
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with _reserve(settings.host, settings.port) as listener:
-        async with open_service(settings) as service:
-            _listen(listener, settings.client_timeout)
+    with reserve(settings.host, settings.port) as listener:
+        async with opener(settings) as service:
+            listen(listener, settings.client_timeout)
             gc.freeze()  # or each full collection would walk all that was loaded, and pause every stream
             host = f"[{settings.host}]" if ":" in settings.host else settings.host
             signals: asyncio.Queue[int] = asyncio.Queue()
@@ -42,7 +50,7 @@ async def serve(settings: Settings, announce: Callable[[str, Service], None]) ->
             return await _host(service, listener, signals, settings.drain_timeout)
 
 
-def _reserve(host: str, port: int) -> socket.socket:
+def reserve(host: str, port: int) -> socket.socket:
     """Takes the port before the model loads, but refuses connections until there is someone to answer."""
     try:
         family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
@@ -55,7 +63,7 @@ def _reserve(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _listen(listener: socket.socket, client_timeout: float) -> None:
+def listen(listener: socket.socket, client_timeout: float) -> None:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     if sys.platform == "linux":
         # A closed connection keeps its unsent bytes for as long as the client lives. This ends that too.
@@ -63,11 +71,12 @@ def _listen(listener: socket.socket, client_timeout: float) -> None:
     listener.listen(socket.SOMAXCONN)
 
 
-async def _host(service: Service, listener: socket.socket, signals: asyncio.Queue[int], drain_timeout: float) -> int:
+def http_server(app: "ASGIApp") -> "uvicorn.Server":
+    """uvicorn, leaving signals and logs to its caller."""
     import uvicorn
 
     config = uvicorn.Config(
-        service.app,
+        app,
         http="httptools",
         ws="none",
         lifespan="off",
@@ -80,6 +89,11 @@ async def _host(service: Service, listener: socket.socket, signals: asyncio.Queu
     )
     server = uvicorn.Server(config)
     server.capture_signals = nullcontext  # type: ignore[assignment, method-assign]
+    return server
+
+
+async def _host(service: Service, listener: socket.socket, signals: asyncio.Queue[int], drain_timeout: float) -> int:
+    server = http_server(service.app)
     serving = asyncio.create_task(server.serve([listener]))
 
     async def until_interrupted(seconds: float | None) -> None:

@@ -10,12 +10,12 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from lorakeet.api.access import Access
 from lorakeet.engine.client import EngineClient
 from lorakeet.errors import StartupError
-from lorakeet.messages import Forget, Start, Warm
+from lorakeet.messages import Forget, Ready, Start, Warm
 from lorakeet.settings import EngineSettings, Settings
 
 if TYPE_CHECKING:
@@ -27,10 +27,19 @@ if TYPE_CHECKING:
 GPT2 = "openai-community/gpt2"
 
 
+class Backend(Protocol):
+    """An engine, or a fleet of them."""
+
+    ready: Ready
+    lost: asyncio.Future[str]
+
+    async def close(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Service:
     app: "ASGIApp"
-    engine: EngineClient  # the host should stop once `engine.lost` is done
+    engine: Backend  # the host should stop once `engine.lost` is done
     access: Access
 
 

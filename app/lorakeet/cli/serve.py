@@ -1,8 +1,10 @@
 """`lorakeet serve`. Its options are made from the fields of Settings."""
 
 import inspect
+import json
 import logging
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args, get_origin
 
 import typer
@@ -27,6 +29,7 @@ def serve(**options: Any) -> None:
 
     from lorakeet.api import server
     from lorakeet.api.logs import configure_logging
+    from lorakeet.cluster import opener_for
 
     try:
         settings = Settings(**{name: value for name, value in options.items() if value is not None})
@@ -35,7 +38,7 @@ def serve(**options: Any) -> None:
     configure_logging(settings.log_format, settings.log_level)
     logger.info("Loading %s", settings.model)
     try:
-        status = uvloop.run(server.serve(settings, lambda address, service: _announce(settings, address, service)))
+        status = uvloop.run(server.serve(settings, partial(_announce, settings), opener_for(settings)))
     except LorakeetError as error:
         _fail(error.message, status=1)
     raise typer.Exit(status)
@@ -47,8 +50,6 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def _announce(settings: Settings, address: str, service: "Service") -> None:
-    import json
-
     from msgspec.structs import asdict
 
     ready, access = service.engine.ready, service.access
@@ -64,8 +65,11 @@ def _announce(settings: Settings, address: str, service: "Service") -> None:
             f"  device     {ready.device}, {ready.dtype}, up to {ready.max_batch} requests a step",
             f"  memory     weights {_size(ready.weight_bytes)}, KV cache {_size(ready.kv_bytes)} "
             f"({ready.kv_tokens:,} tokens), adapters {_size(ready.adapter_bytes)}",
-            *(f"  admin key  {key} (made for this run; choose your own with --admin-key)" for key in made_key.values()),
         ]
+        if settings.replicas:
+            lines.append(f"  replicas   {settings.replicas}, on Ray Serve; the figures above are each one's")
+        if made_key:
+            lines.append(f"  admin key  {access.admin_key} (made for this run; choose your own with --admin-key)")
     print(*lines, sep="\n", flush=True)
 
 
