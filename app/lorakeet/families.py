@@ -81,6 +81,7 @@ def gpt2(config: Config) -> ModelSpec:
         final_norm=_norm("transformer.ln_f", width, bias=True),
         head=Module("lm_head", "linear", width, vocab_size),
         tied=config.get("tie_word_embeddings", True),
+        large_logits=True,
         optional_prefix="transformer.",
     )
 

@@ -67,6 +67,7 @@ class ModelSpec:
     final_norm: Module
     head: Module
     tied: bool  # the head is the token table, unless the checkpoint holds another
+    large_logits: bool = False  # they sit far from zero, where rounding costs more: GPT-2's are near -120
     optional_prefix: str = ""  # files saved from the headless model lack it in their keys
 
     @property

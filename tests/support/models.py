@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 import transformers
-from custom_transformer import CustomConfig, MainModel
 from huggingface_hub import snapshot_download
+
+from custom_transformer import CustomConfig, MainModel
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -95,8 +95,8 @@ class Kernels(Protocol):
     tile_rows: int  # the most rows that a tile may have
     fixed_shapes: bool  # whether a recording is bound to its Rows' shape; if not, the largest serves every step
 
-    def pack(self, weight: Tensor) -> Weight:
-        """Takes [outputs, inputs] on the host, in any float type, with any strides."""
+    def pack(self, weight: Tensor, *, exact: bool = False) -> Weight:
+        """Takes [outputs, inputs] on the host, in any float type and strides. An exact weight is never quantized."""
 
     def buffers(self, rows: int, inputs: int, spans: tuple[Span, ...], *, logits: bool = False) -> Buffers:
         """For logits, y is float32."""

@@ -47,7 +47,7 @@ class ReferenceKernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
 
-    def pack(self, weight: Tensor) -> Weight:
+    def pack(self, weight: Tensor, *, exact: bool = False) -> Weight:
         return Weight(weight.to(self.device, self.dtype), weight.shape[0], weight.shape[1])
 
     def buffers(self, rows: int, inputs: int, spans: tuple[Span, ...], *, logits: bool = False) -> Buffers:

@@ -26,7 +26,8 @@ class DecoderBuilder:
         spec, kernels = self._spec, self._kernels
         head_spans = self._spans([spec.head])
         head_buffers = kernels.buffers(logit_rows, spec.width, head_spans, logits=True)
-        head = Linear(self._pack([spec.head]), self._bias([spec.head]), head_spans, head_buffers)
+        head_weight = self._pack([spec.head], exact=spec.large_logits)
+        head = Linear(head_weight, self._bias([spec.head]), head_spans, head_buffers)
         tokens = self._embedding(spec.tokens, head.weight if self._checkpoint.tied else None)
         blocks = [self._block(block) for block in spec.blocks]
         output = blocks[-1].output
@@ -34,7 +35,7 @@ class DecoderBuilder:
             kernels=kernels,
             pool=pool,
             tokens=tokens,
-            positions=spec.positions and self._embedding(spec.positions),
+            positions=self._embedding(spec.positions) if spec.positions else None,
             blocks=blocks,
             activation=Activation[spec.activation.upper()],
             final_norm=self._norm(spec.final_norm),
@@ -80,9 +81,9 @@ class DecoderBuilder:
         index = self._spec.module_index
         return tuple(Span(index[module.name], next(starts), module.outputs) for module in modules)
 
-    def _pack(self, modules: Sequence[Module]) -> Weight:
+    def _pack(self, modules: Sequence[Module], exact: bool = False) -> Weight:
         weights = [as_tensor(self._checkpoint.weight(module)) for module in modules]
-        return self._kernels.pack(torch.cat(weights) if len(weights) > 1 else weights[0])
+        return self._kernels.pack(torch.cat(weights) if len(weights) > 1 else weights[0], exact=exact)
 
     def _bias(self, modules: Sequence[Module]) -> Tensor | None:
         biases = [as_tensor(bias) for module in modules if (bias := self._checkpoint.bias(module)) is not None]

@@ -73,4 +73,4 @@ def _auto_dtype(device: torch.device, checkpoint: Checkpoint) -> str:
     if device.type == "cpu" or checkpoint.dtype != "float32":
         return checkpoint.dtype
     # GPT-2 stays within float16's range and needs its precision; other families can overflow it.
-    return "float16" if checkpoint.spec.family == "gpt2" else "bfloat16"
+    return "float16" if checkpoint.spec.large_logits else "bfloat16"

@@ -52,7 +52,7 @@ def plan_memory(settings: EngineSettings, checkpoint: Checkpoint, kernels: Kerne
         raise StartupError(f"--max-context {context:,} is more than the model's {spec.context:,} positions.")
     seats, step_tokens = settings.max_batch or defaults.seats, settings.max_step_tokens or defaults.step_tokens
     limits = Limits(context, seats, step_tokens, defaults.step_scores, PAGE)
-    weight_bytes = _parameters(checkpoint) * (1 if settings.quantize else kernels.dtype.itemsize)
+    weight_bytes = _weight_bytes(checkpoint, kernels.dtype.itemsize, settings.quantize is not None)
     workspace_bytes = _workspace_bytes(checkpoint, limits) + defaults.overhead_bytes
     page_bytes = len(spec.blocks) * 2 * spec.kv_heads * PAGE * padded(spec.head_dim) * kernels.dtype.itemsize
 
@@ -93,10 +93,14 @@ def usable_memory(device: torch.device, share: float) -> int:
     return min(free, int(share * total))
 
 
-def _parameters(checkpoint: Checkpoint) -> int:
+def _weight_bytes(checkpoint: Checkpoint, item_size: int, quantized: bool) -> int:
     spec = checkpoint.spec
-    own = (module for module in spec.modules.values() if not (module is spec.head and checkpoint.tied))
-    return sum(math.prod(module.stored_shape) for module in own)
+    own = (module for module in spec.modules.values() if not (module is spec.tokens and checkpoint.tied))
+    return sum(
+        math.prod(module.stored_shape)
+        * (item_size if not quantized or (module is spec.head and spec.large_logits) else 1)
+        for module in own
+    )
 
 
 def _logit_rows(limits: Limits) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,19 +33,19 @@ class CpuKernels:
     def __init__(
         self, dtype: torch.dtype, threads: int, quantize: bool = False, bfloat16_dot: bool = HAS_BFLOAT16_DOT
     ) -> None:
-        self.dtype = dtype
+        self.dtype, self._quantize = dtype, quantize
         self._form = self._weight_form = FORMS[dtype]
-        if quantize:
-            self._weight_form = Form.INT8_DOT
-        elif dtype == torch.bfloat16:
+        if dtype == torch.bfloat16:
             self._weight_form = Form.BFLOAT16_DOT if bfloat16_dot else Form.BFLOAT16_PAIRS
-        self._packer, self._team, self._threads = Packer(dtype, self._weight_form), Team(threads), threads
+        self._packer, self._team, self._threads = Packer(), Team(threads), threads
         self._narrow_buffers = cache(lambda rows, inputs: (torch.zeros(rows, padded(inputs) // 2), torch.zeros(rows)))
         self._phases: list[Phase] = []
         self._counts = torch.zeros(2, dtype=torch.int32)
 
-    def pack(self, weight: Tensor) -> Weight:
-        return self._packer.pack(weight)
+    def pack(self, weight: Tensor, *, exact: bool = False) -> Weight:
+        if self._quantize and not exact:
+            return self._packer.pack(weight, Form.INT8_DOT, torch.int8)
+        return self._packer.pack(weight, self._weight_form, self.dtype)
 
     def buffers(self, rows: int, inputs: int, spans: tuple[Span, ...], *, logits: bool = False) -> Buffers:
         # The spare panel keeps rows from lying a power of two apart, where they would crowd the same cache sets.
@@ -75,7 +76,7 @@ class CpuKernels:
 
     def multiply(self, rows: Rows, pool: AdapterPool, linear: Linear) -> None:
         weight, x, x_scales = linear.weight, linear.buffers.x, None
-        if narrow := self._weight_form in (Form.BFLOAT16_DOT, Form.INT8_DOT):
+        if narrow := self._matrix(weight).form in (Form.BFLOAT16_DOT, Form.INT8_DOT):
             x, x_scales = self._narrow_buffers(len(x), weight.inputs)
         panels = padded(weight.outputs) // PANEL
         cache_sized = linear_kernels.GROUP_BYTES * panels // weight.values.nbytes
@@ -132,21 +133,22 @@ class CpuKernels:
         self._phases.append(Phase(rowwise.finish, op, Per.TILE))
 
     def sample(self, rows: SamplerRows, logits: Tensor) -> None:
-        shared = {name: value for name, value in vars(rows).items() if name in sampler.Sample._fields}
-        op = sampler.Sample(logits=logits, logits_stride=logits.stride(0), **shared)
+        op = sampler.Sample(logits=logits, logits_stride=logits.stride(0), **_shared_fields(rows, sampler.Sample))
         self._counts = rows.count
         self._phases.append(Phase(sampler.sample, op, Per.ROW, scratch=sampler.SCRATCH_ROWS * rows.vocab_size))
 
     def _batch(self, rows: Rows, pool: AdapterPool) -> Batch:
         self._counts = rows.counts
         return Batch(
-            *(rows.counts, rows.tiles, rows.inputs, rows.pages, rows.last_tokens),
-            *(self._form, block_function(self._form).address),
-            *(pool.matrices, pool.vectors, pool.table, pool.table.shape[1], pool.exact_gelu),
+            **_shared_fields(rows, Batch),
+            **_shared_fields(pool, Batch),
+            form=self._form,
+            multiply_block=block_function(self._form).address,
+            modules=pool.table.shape[1],
         )
 
     def _matrix(self, weight: Weight) -> Matrix:
-        form = self._weight_form
+        form = self._weight_form if weight.scales is None else Form.INT8_DOT
         return Matrix(weight.values, weight.scales, form, block_function(form).address, weight.outputs, weight.inputs)
 
     def _product(self, linear: Linear) -> Product:
@@ -158,4 +160,8 @@ class CpuKernels:
 
 
 def _normalization(norm: Norm) -> Normalization:
-    return Normalization(norm.weight, norm.bias, norm.module, norm.epsilon, norm.centered)
+    return Normalization(**vars(norm))
+
+
+def _shared_fields(source: object, struct: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(source).items() if name in struct._fields}

@@ -134,7 +134,7 @@ def _advance(_: Any, pointer: Any, elements: Any) -> Any:
     return pointer(pointer, types.int64), lambda context, builder, signature, values: builder.gep(values[0], values[1:])
 
 
-@overload(operator.add)  # type: ignore[untyped-decorator]
+@overload(operator.add)
 def _pointer_plus_integer(left, right):  # type: ignore[no-untyped-def]  # Numba wants the two signatures identical
     if isinstance(left, types.CPointer) and isinstance(right, types.Integer):
         return lambda left, right: _advance(left, right)

@@ -15,15 +15,14 @@ ROWS_AT_ONCE = 256 * PANEL  # bounds the temporary copies of a large matrix
 
 
 class Packer:
-    def __init__(self, dtype: torch.dtype, form: Form) -> None:
-        self._form, self._dtype = form, torch.int8 if form is Form.INT8_DOT else dtype
+    def __init__(self) -> None:
         self._slab = torch.empty(0, dtype=torch.uint8)
 
-    def pack(self, weight: Tensor) -> Weight:
-        (outputs, inputs), paired = weight.shape, self._form >= Form.BFLOAT16_PAIRS
+    def pack(self, weight: Tensor, form: Form, dtype: torch.dtype) -> Weight:
+        (outputs, inputs), paired = weight.shape, form >= Form.BFLOAT16_PAIRS
         depth = inputs + inputs % 2 if paired else inputs
-        values = self._allocate(padded(outputs) * depth * self._dtype.itemsize).view(self._dtype)
-        scales = torch.empty(outputs) if self._form is Form.INT8_DOT else None
+        values = self._allocate(padded(outputs) * depth * dtype.itemsize).view(dtype)
+        scales = torch.empty(outputs) if form is Form.INT8_DOT else None
         for start in range(0, outputs, ROWS_AT_ONCE):
             part = weight[start : start + ROWS_AT_ONCE]
             target = values[start * depth : (start + padded(len(part))) * depth]
@@ -31,7 +30,7 @@ class Packer:
                 part, scales[start : start + len(part)] = _quantize(part.float())
             if paired:  # a pair moves as one integer of twice the width
                 pair = torch.int16 if scales is not None else torch.int32
-                part, target = F.pad(part.to(self._dtype), (0, inputs % 2)).contiguous().view(pair), target.view(pair)
+                part, target = F.pad(part.to(dtype), (0, inputs % 2)).contiguous().view(pair), target.view(pair)
             write_panels(part, target)
         return Weight(values, outputs, inputs, scales)
 

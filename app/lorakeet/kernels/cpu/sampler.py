@@ -134,9 +134,9 @@ def _threshold(logits: Floats, weights: Floats, ids: Ints, count: int, top: Floa
         for index in range(count):
             number = np.int32(number + (logits[index] >= middle))
         if weight < target:
-            high, from_high = middle, number
+            high, from_high = middle, int(number)
             continue
-        low, from_low = middle, number
+        low, from_low = middle, int(number)
         if 8 * number < count:
             count = _keep(logits, weights, ids, count, low)
     return low, count
