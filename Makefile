@@ -2,15 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
 
-.PHONY: serve test lint
+.PHONY: serve test test-cluster lint
 
 serve: .venv/.serve
-	$(BIN)/lorakeet serve $(ARGS)
+	$(BIN)/lorakeet serve --preload weights/examples $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
 
-lint: .venv/.dev
+test-cluster: .venv/.cluster .venv/seaweedfs/bin/weed
+	$(BIN)/pytest tests/cluster $(ARGS)
+
+lint: .venv/.cluster
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -28,3 +31,10 @@ $(BIN)/pip:
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps labml-nn
 	touch $@ .venv/.serve
+
+.venv/.cluster: .venv/.dev
+	$(INSTALL) --editable '.[cluster-dev]'
+	touch $@
+
+.venv/seaweedfs/bin/weed: | $(BIN)/pip
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/seaweedfs --channel conda-forge seaweedfs

@@ -79,7 +79,7 @@ def plan_memory(settings: EngineSettings, checkpoint: Checkpoint, kernels: Kerne
     return MemoryPlan(
         limits=Limits(min(context, pages * PAGE), seats, step_tokens, defaults.step_scores, PAGE),
         weight_bytes=weight_bytes,
-        adapter_bytes=adapter_bytes,
+        adapter_bytes=int(adapter_bytes),
         page_bytes=page_bytes,
         pages=pages,
         idle_pages=int(min(pages, max(defaults.idle_kv_bytes / page_bytes, context / PAGE))),
