@@ -1,0 +1,5 @@
+scrape_configs:
+  - job_name: lorakeet
+    scrape_interval: 5s
+    static_configs:
+      - targets: ["lorakeet:8000"]
