@@ -1,14 +1,12 @@
-"""Compiles every kernel that a model's recordings launch, with no GPU, and prints what each needs as a line of JSON.
+"""Compiles the kernels that a model's recordings launch, with no GPU, and prints what each needs as a line of JSON.
 
-    python tests/kernels/offline.py 90 smol bfloat16 [FOLDER FOR THE SASS]
-
-Arguments go through Triton's own launch path, so these are the variants that a GPU gets. TRITON_INTERPRET must be unset.
+Arguments take Triton's own launch path, so these are the variants that a GPU gets. TRITON_INTERPRET must be unset.
 """
 
+import argparse
 import json
 import re
 import subprocess
-import sys
 import tempfile
 from itertools import accumulate, count
 from pathlib import Path
@@ -35,6 +33,13 @@ class Geometry(NamedTuple):
     vocab_size: int
     like_gpt2: bool = False
     qk_norms: bool = False
+
+
+class Launch(NamedTuple):
+    function: triton.JITFunction
+    grid: tuple
+    arguments: tuple
+    options: dict
 
 
 GEOMETRIES = {
@@ -92,7 +97,7 @@ def launch_everything(capability, geometry, dtype):
     kernels = TritonKernels(torch.device("meta"), dtype)
     kernels.can_chain = capability >= 90
     decoder, integers = make_decoder(kernels, geometry), empty(16, dtype=torch.int32)
-    for shape in SHAPES:
+    for shape in reversed(SHAPES) if kernels.can_chain else SHAPES:
         rows = Rows(shape, *[integers] * 5)
         decoder.read(rows)
         decoder.predict(rows)
@@ -101,13 +106,18 @@ def launch_everything(capability, geometry, dtype):
         kernels.sample(SamplerRows(shape.rows, geometry.vocab_size, *tensors), decoder.logits)
 
 
-def compile_everything(capability, geometry, dtype):
-    compiled, launch = {}, triton.JITFunction.run
+def launches(capability, geometry, dtype):
+    noted = []
 
-    def compile_only(function, *arguments, grid, warmup, **options):
-        kernel = launch(function, *arguments, grid=grid, warmup=True, **options)
-        compiled.setdefault(kernel.hash, (kernel, grid))
+    def note(function, *arguments, grid, warmup, **options):
+        noted.append(Launch(function, grid, arguments, options))
 
+    with patch.object(triton.JITFunction, "run", note), patch.object(torch, "mm"):
+        launch_everything(capability, geometry, dtype)
+    return noted
+
+
+def pretend_to_have(capability):
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
@@ -115,9 +125,6 @@ def compile_everything(capability, geometry, dtype):
             get_current_stream=lambda device: 0,
         )
     )
-    with patch.object(triton.JITFunction, "run", compile_only), patch.object(torch, "mm"):
-        launch_everything(capability, geometry, dtype)
-    return compiled.values()
 
 
 def disassemble(kernel):
@@ -127,25 +134,40 @@ def disassemble(kernel):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def main(capability, geometry, dtype, folder=None):
-    for index, (kernel, grid) in enumerate(
-        compile_everything(int(capability), GEOMETRIES[geometry], getattr(torch, dtype))
-    ):
-        sass = disassemble(kernel)
-        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", sass).groups())
-        needs = {"shared": kernel.metadata.shared, "registers": registers, "stack": stack}
-        uses = {
-            "chained": "griddepcontrol.wait" in kernel.asm["ptx"],
-            "mma": bool(re.search("HG?MMA", sass)),
-            "tf32": "TF32" in sass,
-        }
-        print(
-            json.dumps({"kernel": kernel.name, "grid": grid, **needs, **uses, "launch_pdl": kernel.metadata.launch_pdl})
-        )
-        if folder:
-            Path(folder, f"{index}-{kernel.name}.sass").write_text(sass)
-            Path(folder, f"{index}-{kernel.name}.ttgir").write_text(kernel.asm["ttgir"])
+def describe(kernel, sass):
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", sass).groups())
+    return {
+        "kernel": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": registers,
+        "stack": stack,
+        "launched_early": bool(kernel.metadata.launch_pdl),
+        "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
+        "tensor_cores": bool(re.search("HG?MMA", sass)),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capability", type=int, help="80, 90, ...")
+    parser.add_argument("geometry", choices=GEOMETRIES)
+    parser.add_argument("dtype", choices=["float32", "float16", "bfloat16"])
+    parser.add_argument("--quick", action="store_true", help="only one variant of each kernel")
+    parser.add_argument("--sass", type=Path, help="a folder for the machine code")
+    given = parser.parse_args()
+    pretend_to_have(given.capability)
+    wanted, seen = launches(given.capability, GEOMETRIES[given.geometry], getattr(torch, given.dtype)), set()
+    if given.quick:  # the last: of a lone row where kernels are chained, else of a mixed step
+        wanted = {launch.function: launch for launch in wanted}.values()
+    for function, grid, arguments, options in wanted:
+        kernel = function.run(*arguments, grid=grid, warmup=True, **options)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            sass = disassemble(kernel)
+            print(json.dumps(describe(kernel, sass) | {"grid": grid}), flush=True)
+            if given.sass:
+                (given.sass / f"{len(seen)}-{kernel.name}.sass").write_text(sass)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from lorakeet.kernels.gpu.arguments import Pool, Product
-from lorakeet.kernels.gpu.hardware import fitting
+from lorakeet.kernels.gpu.hardware import fitting, threads
 from lorakeet.kernels.gpu.tiles import Tile, chunk_width, run_tile, store_rows
 from lorakeet.kernels.gpu.updates import begin, finish, prefetch_down, read
 from lorakeet.kernels.layout import Activation
@@ -24,13 +24,12 @@ def activate(
     SINGLE: tl.constexpr,
     BEGINS: tl.constexpr,
     CHAINED: tl.constexpr,
-    WARPS: tl.constexpr,
 ) -> None:
     """target.x = f(result(source)); with two modules, f(the first) * the second
 
     Grid [tiles, parts of PART columns]. Overwrites the tile's rows of target.x and target.update.
     """
-    run_tile(_activate, tiles, SINGLE, (pool, exact_gelu, source, target, ACTIVATION, PART, BEGINS, CHAINED, WARPS))
+    run_tile(_activate, tiles, SINGLE, (pool, exact_gelu, source, target, ACTIVATION, PART, BEGINS, CHAINED))
 
 
 @triton.jit
@@ -44,22 +43,21 @@ def _activate(
     PART: tl.constexpr,
     BEGINS: tl.constexpr,
     CHAINED: tl.constexpr,
-    WARPS: tl.constexpr,
 ) -> None:
-    CHUNK: tl.constexpr = chunk_width(tile.rows.shape[0], PART, fitting(64 * WARPS, target.x.dtype))
+    CHUNK: tl.constexpr = chunk_width(tile.rows.shape[0], PART, fitting(2 * threads(), target.x.dtype))
     start = tl.program_id(1) * PART
     exact = tl.load(exact_gelu + tile.slot) != 0
-    if BEGINS:
-        prefetch_down(tile, pool, target, start, PART)
     for offset in tl.range(0, PART, CHUNK, num_stages=1):
         columns = start + offset + tl.arange(0, CHUNK)
-        pieces = read(tile, pool, source, source.modules, (columns, columns), CHAINED)
+        pieces = read(tile, pool, source, [(module, columns) for module in source.modules], CHAINED)
+        if BEGINS:
+            prefetch_down(tile, pool, target, start + offset, CHUNK)
         x = _apply(finish(pieces[0]), ACTIVATION, exact)
         if source.spans == 2:
             x *= finish(pieces[1])
         store_rows(target.x, target.x_stride, tile, columns, target.inputs, x)
     if BEGINS:
-        begin(tile, pool, target, tl.program_id(1), start, tl.minimum(start + PART, target.inputs), WARPS)
+        begin(tile, pool, target, tl.program_id(1), start, tl.minimum(start + PART, target.inputs))
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from lorakeet.kernels.interface import Embedding, Linear, Norm
-from lorakeet.kernels.layout import AdapterPool
+from lorakeet.kernels.layout import PANEL, AdapterPool
 
 
 class Pool(NamedTuple):
@@ -23,6 +23,7 @@ class Module(NamedTuple):
     span: tl.constexpr  # its place among the product's modules
     start: tl.constexpr
     width: tl.constexpr
+    run: tl.constexpr  # kernels name its columns in aligned runs of this many, which divides PANEL
 
 
 class Product(NamedTuple):
@@ -64,10 +65,10 @@ def as_pool(pool: AdapterPool) -> Pool:
     return Pool(pool.matrices, pool.vectors, *fixed(pool.table.stride(0)))
 
 
-def as_product(pool: AdapterPool, linear: Linear) -> Product:
+def as_product(pool: AdapterPool, linear: Linear, run: int = PANEL) -> Product:
     x, y, update = linear.buffers.x, linear.buffers.y, linear.buffers.update
     modules = tuple(
-        Module(pool.table[0, span.module], *fixed(index, span.start, span.width))
+        Module(pool.table[0, span.module], *fixed(index, span.start, span.width, run))
         for index, span in enumerate(linear.spans)
     )
     sizes = fixed(linear.weight.inputs, x.stride(0), y.stride(0), len(modules), update.shape[2])

@@ -17,13 +17,13 @@ from lorakeet.kernels.gpu.heads import (
     dimensions,
     finish_heads,
     head_columns,
-    key_value_columns,
     load_turn,
     own_cache_rows,
+    read_heads,
     store_cache,
 )
 from lorakeet.kernels.gpu.tiles import Tile, run_tile, store_rows
-from lorakeet.kernels.gpu.updates import begin, prefetch_down, read
+from lorakeet.kernels.gpu.updates import begin, prefetch_down
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 SHARE = tl.constexpr(256)  # a context is divided among programs in multiples of this many positions
@@ -52,14 +52,13 @@ def attend(
     DECODING: tl.constexpr,
     BEGINS: tl.constexpr,
     CHAINED: tl.constexpr,
-    WARPS: tl.constexpr,
 ) -> None:
     """target.x = softmax(scale * RoPE(norm(q)) K^T) V, where q, k, v = result(source)
 
     Grid [tiles, groups of query heads, splits]. Overwrites the tile's rows of target.x and target.update.
     When DECODING it also puts k and v in the cache; otherwise `fill_cache` has.
     """
-    run_tile(_attend, tiles, DECODING, (pages, pool, source, heads, target, division, DECODING, BEGINS, CHAINED, WARPS))
+    run_tile(_attend, tiles, DECODING, (pages, pool, source, heads, target, division, DECODING, BEGINS, CHAINED))
 
 
 @triton.jit
@@ -74,7 +73,6 @@ def _attend(
     DECODING: tl.constexpr,
     BEGINS: tl.constexpr,
     CHAINED: tl.constexpr,
-    WARPS: tl.constexpr,
 ) -> None:
     HEIGHT: tl.constexpr = tile.rows.shape[0]
     SHARING: tl.constexpr = heads.heads // heads.kv_heads
@@ -92,11 +90,18 @@ def _attend(
         stop = tl.minimum(start + share, stop)
     if start < stop:
         columns = head_columns(heads, source.modules[0], head, count, GROUP)
+        turn, own_rows = load_turn(tile, heads), own_cache_rows(tile, pages, heads, kv_head)
+        if CHAINED:
+            _prefetch_cache(tile, pages, heads, kv_head, start, stop)
+        query, key, value = read_heads(tile, pool, source, heads, kv_head, columns, CHAINED)
+        if not CHAINED and HEIGHT == 1:
+            _prefetch_cache(tile, pages, heads, kv_head, start, stop)
         if BEGINS:
             prefetch_down(tile, pool, target, head * heads.size, min(SHARING, division.group) * heads.size)
-        if HEIGHT == 1:
-            _prefetch_cache(tile, pages, heads, kv_head, start, stop)
-        queries = _queries(tile, pages, pool, source, heads, kv_head, columns, stop, DECODING, CHAINED)
+        if DECODING and stop > tile.position:  # each program that will read them writes them, all alike
+            store_cache(tile, pool, heads, key, value, turn, own_rows)
+        queries = finish_heads(tile, pool, heads, query, heads.query_norm, turn).to(target.x.dtype.element_ty)
+        tl.debug_barrier()  # other threads wrote this key and value
         x, weight = _weigh_values(tile, pages, heads, kv_head, queries, start, stop, division.block)
         complete = splits == 1
         if division.splits > 1 and splits > 1:
@@ -105,7 +110,7 @@ def _attend(
             by_row = tl.reshape(x, (HEIGHT, GROUP * heads.lanes))
             store_rows(target.x, target.x_stride, tile, columns, target.inputs, by_row)
             if BEGINS:
-                begin(tile, pool, target, tl.program_id(1), head * heads.size, (head + count) * heads.size, WARPS)
+                begin(tile, pool, target, tl.program_id(1), head * heads.size, (head + count) * heads.size)
 
 
 @triton.constexpr_function
@@ -124,34 +129,6 @@ def _prefetch_cache(
     for column in tl.static_range(0, heads.size, STEP):
         prefetch(heads.key_cache + rows + column, positions < stop)
         prefetch(heads.value_cache + rows + column, positions < stop)
-
-
-@triton.jit
-def _queries(
-    tile: Tile,
-    pages: tl.tensor,
-    pool: Pool,
-    source: Product,
-    heads: Heads,
-    kv_head: tl.tensor,
-    columns: tl.tensor,
-    stop: tl.tensor,
-    DECODING: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> tl.tensor:
-    """When DECODING, each program that will read the row's own key and value first writes them, all alike."""
-    turn = load_turn(tile, heads)
-    if DECODING:
-        rows = own_cache_rows(tile, pages, heads, kv_head)
-        key_columns, value_columns = key_value_columns(heads, source, kv_head)
-        pieces = read(tile, pool, source, source.modules, (columns, key_columns, value_columns), CHAINED)
-        if stop > tile.position:
-            store_cache(tile, pool, heads, pieces[1], pieces[2], turn, rows)
-    else:
-        pieces = read(tile, pool, source, (source.modules[0],), (columns,), CHAINED)
-    queries = finish_heads(tile, pool, heads, pieces[0], heads.query_norm, turn)
-    tl.debug_barrier()  # other threads wrote this key and value
-    return queries.to(heads.key_cache.dtype.element_ty)
 
 
 @triton.jit

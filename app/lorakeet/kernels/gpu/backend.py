@@ -3,6 +3,7 @@
 Sizes depend on the model and on a few classes of step, never on a count of rows, so that few kernels are compiled.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -16,7 +17,7 @@ from lorakeet.kernels.gpu.arguments import Product, as_normalizer, as_pool, as_p
 from lorakeet.kernels.gpu.heads import Heads, fill_cache
 from lorakeet.kernels.gpu.tiles import TILE_ROWS
 from lorakeet.kernels.interface import Attention, Buffers, Embedding, Linear, Norm, Span, Weight
-from lorakeet.kernels.layout import MAX_RANK, AdapterPool, Rows, SamplerRows, padded
+from lorakeet.kernels.layout import MAX_RANK, PANEL, AdapterPool, Rows, SamplerRows, padded
 
 WARPS = 4
 ALIGNMENT = 64  # a product's outputs are padded to a multiple of this, for cuBLAS
@@ -40,7 +41,7 @@ class TritonKernels:
             self._graph_memory, self._recording_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         self._arrivals = torch.zeros(SPLIT_BELOW, dtype=torch.int32, device=device)
 
-    def pack(self, weight: Tensor) -> Weight:
+    def pack(self, weight: Tensor, *, exact: bool = False) -> Weight:
         outputs, inputs = weight.shape
         values = torch.zeros(_aligned(outputs), padded(inputs), dtype=self.dtype, device=self.device)
         values[:outputs, :inputs] = weight.to(self.device)
@@ -66,6 +67,7 @@ class TritonKernels:
                 operations()
             finally:
                 graph.capture_end()
+        self._last_graph = graph  # torch cannot use a pool again once all of its graphs are gone
         return graph.replay
 
     def embed(
@@ -88,6 +90,7 @@ class TritonKernels:
             as_normalizer(pool, norm),
             self._divided(rows, pool, target, 1),
             _single(rows),
+            source is not None,
             not _alone(rows),
             **self._launch(rows, warps),
         )
@@ -103,12 +106,13 @@ class TritonKernels:
         else:  # under the interpreter: torch has no such product for the CPU
             torch.mm(x.float(), weight.T.float(), out=y)
         if rows.shape.replacements:
-            products.multiply_replaced[_turns(rows, linear, products.REPLACED_COLUMNS.value)](
-                rows.tiles, as_pool(pool), as_product(pool, linear), WARPS, num_warps=WARPS
-            )
+            product = as_product(pool, linear)._replace(parts=None)  # unused, and would only make more variants
+            grid = _turns(rows, linear, products.REPLACED_COLUMNS.value)
+            products.multiply_replaced[grid](rows.tiles, as_pool(pool), product)
 
     def attend(self, rows: Rows, pool: AdapterPool, source: Linear, attention: Attention, target: Linear) -> None:
-        heads, qkv, decoding = _as_heads(pool, attention), as_product(pool, source), rows.shape.decoding
+        heads, decoding = _as_heads(pool, attention), rows.shape.decoding
+        qkv = as_product(pool, source, run=math.gcd(attention.head_dim, 2 * PANEL) // 2 or 1)  # within half a head
         if len(source.spans) == 1:
             qkv = qkv._replace(modules=qkv.modules * 3)
         if not decoding:
@@ -124,6 +128,8 @@ class TritonKernels:
             division,
             decoding,
             not _alone(rows),
+            # Page numbers are read a stage ahead of their keys, so five stages hold two blocks and three hold one.
+            num_stages=5 if division.block.value * heads.lanes.value * self.dtype.itemsize <= 8192 else 3,
             **self._launch(rows, WARPS),
         )
 
@@ -147,8 +153,8 @@ class TritonKernels:
     ) -> None:
         part, parts = _parts(target, 256)
         tensors = (as_pool(pool), stream, x, kept_stream, self._divided(rows, pool, target, parts))
-        sizes = (stream.shape[1], x.stride(0), part, _single(rows), not _alone(rows), WARPS)
-        ends.select[rows.shape.tiles, parts](rows.tiles, rows.inputs, *tensors, *sizes, num_warps=WARPS)
+        sizes = (stream.shape[1], x.stride(0), part, _single(rows), not _alone(rows))
+        ends.select[rows.shape.tiles, parts](rows.tiles, rows.inputs, *tensors, *sizes)
 
     def finish(self, rows: Rows, pool: AdapterPool, source: Linear) -> None:
         ends.finish[_turns(rows, source, ends.CHUNK.value)](
@@ -194,7 +200,7 @@ class TritonKernels:
     def _launch(self, rows: Rows, warps: int) -> dict[str, int]:
         """Only our own product can be chained to the kernels around it, and so only a step of one row is."""
         chained = self.can_chain and _alone(rows)
-        return {"CHAINED": chained, "launch_pdl": chained, "WARPS": warps, "num_warps": warps}
+        return {"CHAINED": chained, "launch_pdl": chained, "num_warps": warps}
 
 
 def _alone(rows: Rows) -> bool:
@@ -225,5 +231,5 @@ def _as_heads(pool: AdapterPool, attention: Attention) -> Heads:
     size = attention.head_dim
     query_norm, key_norm = [as_normalizer(pool, norm) for norm in attention.qk_norms] or [None, None]
     lanes, window = triton.next_power_of_2(padded(size)), min(attention.window, 1 << 30)
-    sizes = fixed(attention.heads, attention.kv_heads, size, padded(size), lanes, window)
+    sizes = fixed(attention.heads, attention.kv_heads, size, padded(size), lanes, window, bool(attention.qk_norms))
     return Heads(attention.keys, attention.values, attention.rope, query_norm, key_norm, float(attention.scale), *sizes)

@@ -64,15 +64,14 @@ def _look_up(
     tile: Tile, pool: Pool, table: Table, ids: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """An embedding is a product whose x is one-hot, so y is a row of its weight and `down x` a row of down."""
-    ids, wanted = ids.to(tl.int64), tile.live & (columns < WIDTH)[None, :]
+    ids = ids.to(tl.int64)
     replaced, down = offset_of(tile, pool, table.entries, WEIGHT), offset_of(tile, pool, table.entries, DOWN)
-    adaptation = updates.load_adaptation(tile, pool, table.entries, None, columns, WIDTH)
-    if replaced != 0:
-        y = tl.load(pool.matrices + replaced + column_starts(columns, table.rows)[None, :] + ids * PANEL, wanted, 0.0)
-    else:
-        y = tl.load(table.weight + ids * table.stride + columns[None, :], wanted, 0.0)
-    partials = pool.matrices + down + ids[:, :, None] * PANEL + tl.arange(0, PANEL)[None, None, :]
-    return updates.finish(updates.unfinished(adaptation, y, partials, tile.live[:, :, None], table.rows * PANEL))
+    adaptation = updates.load_adaptation(tile, pool, table.entries, None, columns, WIDTH, PANEL)
+    own_y = pool.matrices + replaced + column_starts(columns, table.rows)[None, :] + ids * PANEL
+    y = tl.where(replaced != 0, own_y, table.weight + ids * table.stride + columns[None, :])
+    partials = pool.matrices + down + ids * PANEL + tl.arange(0, PANEL)[None, :]
+    located = updates.Located(adaptation, y, tile.live, (partials,), table.rows * PANEL)
+    return updates.finish(updates.load_unfinished(located))
 
 
 @triton.jit(do_not_specialize_on_alignment=["tiles", "inputs"])
@@ -89,15 +88,12 @@ def select(
     PART: tl.constexpr,
     SINGLE: tl.constexpr,
     BEGINS: tl.constexpr,
-    WARPS: tl.constexpr,
 ) -> None:
     """kept_stream = stream[inputs]; target.x = x[inputs]
 
     Grid [tiles, parts of PART columns of x]. Overwrites the tile's rows of kept_stream, target.x and target.update.
     """
-    run_tile(
-        _select, tiles, SINGLE, (inputs, pool, stream, x, kept_stream, target, WIDTH, X_STRIDE, PART, BEGINS, WARPS)
-    )
+    run_tile(_select, tiles, SINGLE, (inputs, pool, stream, x, kept_stream, target, WIDTH, X_STRIDE, PART, BEGINS))
 
 
 @triton.jit
@@ -113,7 +109,6 @@ def _select(
     X_STRIDE: tl.constexpr,
     PART: tl.constexpr,
     BEGINS: tl.constexpr,
-    WARPS: tl.constexpr,
 ) -> None:
     rows = tl.load(inputs + tile.rows, tile.live, 0).to(tl.int64)
     kept = Tile(rows, tile.live, tile.count, tile.slot, tile.position, tile.pages)
@@ -126,7 +121,7 @@ def _select(
         columns = first + tl.arange(0, CHUNK)
         store_rows(target.x, target.x_stride, tile, columns, stop, load_rows(x, X_STRIDE, kept, columns, stop))
     if BEGINS:
-        updates.begin(tile, pool, target, tl.program_id(1), start, stop, WARPS)
+        updates.begin(tile, pool, target, tl.program_id(1), start, stop)
 
 
 @triton.jit(do_not_specialize_on_alignment=["tiles"])
@@ -150,6 +145,6 @@ def _finish_module(tile: Tile, pool: Pool, source: Product, module: Module) -> N
     if source.bias is not None or (rank_of(tile, pool, module.entries) | extras) != 0:
         for first in tl.range(tl.program_id(1) * CHUNK, module.width, tl.num_programs(1) * CHUNK, num_stages=1):
             columns = first + tl.arange(0, CHUNK)
-            y = updates.finish(updates.read(tile, pool, source, (module,), (columns,), False)[0])
+            y = updates.finish(updates.read(tile, pool, source, ((module, columns),), False)[0])
             tl.debug_barrier()  # several threads may hold one element: all have read it before one overwrites it
             store_rows(source.y + module.start, source.y_stride, tile, columns, module.width, y)

@@ -6,6 +6,9 @@ import triton.language as tl
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 FETCH_BYTES = tl.constexpr(64)  # what the L2 cache reads from memory at once
 
+# The threads in a program, at compile time. The interpreter has none, and any number will do for it.
+threads = (lambda: 256) if INTERPRETED else tl.extra.cuda.num_threads
+
 
 @triton.jit
 def wait(CHAINED: tl.constexpr) -> None:

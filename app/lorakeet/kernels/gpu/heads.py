@@ -25,7 +25,7 @@ class Heads(NamedTuple):
     key_cache: tl.tensor  # [pages, kv_heads, PAGE, stride]
     value_cache: tl.tensor
     rope: tl.tensor  # or None
-    query_norm: tl.tuple  # a Normalizer, or None
+    query_norm: tl.tuple  # a Normalizer, if `normed`
     key_norm: tl.tuple
     scale: tl.tensor
     heads: tl.constexpr
@@ -34,6 +34,7 @@ class Heads(NamedTuple):
     stride: tl.constexpr
     lanes: tl.constexpr
     window: tl.constexpr
+    normed: tl.constexpr
 
 
 class Turn(NamedTuple):
@@ -56,14 +57,23 @@ def head_columns(heads: Heads, module: Module, first: tl.tensor, count: tl.tenso
     lanes = tl.arange(0, COUNT * heads.lanes)
     head = lanes // heads.lanes
     starts = (first + head) * heads.size - module.start + (head >= count).to(tl.int32) * NOWHERE
-    return starts + dimensions(heads, lanes % heads.lanes)
+    columns = starts + dimensions(heads, lanes % heads.lanes)
+    return tl.max_contiguous(tl.multiple_of(columns, module.run), module.run)
 
 
 @triton.jit
-def key_value_columns(heads: Heads, source: Product, kv_head: tl.tensor) -> tl.tuple:
-    return (
-        head_columns(heads, source.modules[1], kv_head + heads.heads, 1, 1),
-        head_columns(heads, source.modules[2], kv_head + heads.heads + heads.kv_heads, 1, 1),
+def read_heads(
+    tile: Tile, pool: Pool, source: Product, heads: Heads, kv_head: tl.tensor, queries: tl.tensor, CHAINED: tl.constexpr
+) -> tl.tuple:
+    """The unfinished queries in these columns, key and value. The compiler drops the loads of any that go unused."""
+    key = head_columns(heads, source.modules[1], kv_head + heads.heads, 1, 1)
+    value = head_columns(heads, source.modules[2], kv_head + heads.heads + heads.kv_heads, 1, 1)
+    return read(
+        tile,
+        pool,
+        source,
+        ((source.modules[0], queries), (source.modules[1], key), (source.modules[2], value)),
+        CHAINED,
     )
 
 
@@ -102,7 +112,7 @@ def finish_heads(tile: Tile, pool: Pool, heads: Heads, piece: Unfinished, norm: 
     HEIGHT: tl.constexpr = piece.y.shape[0]
     COUNT: tl.constexpr = piece.y.shape[1] // heads.lanes
     x = tl.reshape(finish(piece), (HEIGHT * COUNT, heads.lanes))
-    if norm is not None:
+    if heads.normed:
         columns = dimensions(heads, tl.arange(0, heads.lanes))
         x = normalize(x, norm, measure(x, norm, columns, heads.size), load_affine(tile, pool, norm, columns))
     if heads.rope is not None:
@@ -135,6 +145,5 @@ def fill_cache(tiles: tl.tensor, pages: tl.tensor, pool: Pool, source: Product, 
 def _fill_cache(tile: Tile, pages: tl.tensor, pool: Pool, source: Product, heads: Heads) -> None:
     kv_head = tl.program_id(1)
     turn, rows = load_turn(tile, heads), own_cache_rows(tile, pages, heads, kv_head)
-    columns = key_value_columns(heads, source, kv_head)
-    pieces = read(tile, pool, source, (source.modules[1], source.modules[2]), columns, False)
-    store_cache(tile, pool, heads, pieces[0], pieces[1], turn, rows)
+    _, key, value = read_heads(tile, pool, source, heads, kv_head, tl.arange(0, heads.lanes), False)
+    store_cache(tile, pool, heads, key, value, turn, rows)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from lorakeet.kernels.gpu.arguments import Normalizer, Pool, Product
-from lorakeet.kernels.gpu.hardware import fitting, wait
+from lorakeet.kernels.gpu.hardware import fitting, threads, wait
 from lorakeet.kernels.gpu.pool import BIAS, WEIGHT, load_vector, offset_of
 from lorakeet.kernels.gpu.tiles import Tile, chunk_width, load_rows, run_tile, store_rows
 from lorakeet.kernels.gpu.updates import begin, finish, prefetch_down, read
@@ -55,15 +55,15 @@ def add_norm(
     norm: Normalizer,
     target: Product,
     SINGLE: tl.constexpr,
+    ADDS: tl.constexpr,
     BEGINS: tl.constexpr,
     CHAINED: tl.constexpr,
-    WARPS: tl.constexpr,
 ) -> None:
-    """stream += result(source), unless source is None; target.x = norm(stream)
+    """stream += result(source), if ADDS; target.x = norm(stream)
 
     Grid [tiles]: a norm needs its whole row. Overwrites the tile's rows of stream, target.x and target.update.
     """
-    run_tile(_add_norm, tiles, SINGLE, (pool, source, stream, norm, target, BEGINS, CHAINED, WARPS))
+    run_tile(_add_norm, tiles, SINGLE, (pool, source, stream, norm, target, ADDS, BEGINS, CHAINED))
 
 
 @triton.jit
@@ -74,24 +74,22 @@ def _add_norm(
     stream: tl.tensor,
     norm: Normalizer,
     target: Product,
+    ADDS: tl.constexpr,
     BEGINS: tl.constexpr,
     CHAINED: tl.constexpr,
-    WARPS: tl.constexpr,
 ) -> None:
-    CHUNK: tl.constexpr = chunk_width(tile.rows.shape[0], norm.width, fitting(128 * WARPS, target.x.dtype))
+    CHUNK: tl.constexpr = chunk_width(tile.rows.shape[0], norm.width, fitting(4 * threads(), target.x.dtype))
     columns = tl.arange(0, CHUNK)
-    if BEGINS:
-        prefetch_down(tile, pool, target, 0, norm.width)
     if norm.width <= CHUNK:
         affine = load_affine(tile, pool, norm, columns)
-        x = _add(tile, pool, source, stream, columns, norm.width, CHAINED)
+        x = _add(tile, pool, source, stream, target, 0, CHUNK, ADDS, BEGINS, CHAINED)
         x = normalize(x, norm, measure(x, norm, columns, norm.width), affine)
         store_rows(target.x, target.x_stride, tile, columns, norm.width, x)
     else:
         moments = Moments(tl.zeros(tile.rows.shape, tl.float32), tl.zeros(tile.rows.shape, tl.float32))
         for start in tl.range(0, norm.width, CHUNK, num_stages=1):
             count = tl.minimum(norm.width - start, CHUNK)
-            x = _add(tile, pool, source, stream, start + columns, norm.width, CHAINED)
+            x = _add(tile, pool, source, stream, target, start, CHUNK, ADDS, BEGINS, CHAINED)
             moments = _merge(moments, start, measure(x, norm, start + columns, count), count)
         tl.debug_barrier()  # other threads wrote this stream
         for start in range(0, norm.width, CHUNK):
@@ -99,7 +97,7 @@ def _add_norm(
             x = normalize(load_rows(stream, norm.width, tile, start + columns, norm.width), norm, moments, affine)
             store_rows(target.x, target.x_stride, tile, start + columns, norm.width, x)
     if BEGINS:
-        begin(tile, pool, target, 0, 0, norm.width, WARPS)
+        begin(tile, pool, target, 0, 0, norm.width)
 
 
 @triton.jit
@@ -108,18 +106,26 @@ def _add(
     pool: Pool,
     source: Product,
     stream: tl.tensor,
-    columns: tl.tensor,
-    WIDTH: tl.constexpr,
+    target: Product,
+    start: tl.tensor,
+    CHUNK: tl.constexpr,
+    ADDS: tl.constexpr,
+    BEGINS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> tl.tensor:
-    if source is None:
-        wait(CHAINED)
-        x = load_rows(stream, WIDTH, tile, columns, WIDTH)
+    """Brings a chunk of the stream up to date, and returns it."""
+    columns = start + tl.arange(0, CHUNK)
+    if ADDS:
+        pieces = read(tile, pool, source, ((source.modules[0], columns),), CHAINED)
     else:
-        pieces = read(tile, pool, source, source.modules, (columns,), CHAINED)
-        x = load_rows(stream, WIDTH, tile, columns, WIDTH) + finish(pieces[0])
+        wait(CHAINED)
+    x = load_rows(stream, target.inputs, tile, columns, target.inputs)
+    if BEGINS:
+        prefetch_down(tile, pool, target, start, CHUNK)
+    if ADDS:
+        x += finish(pieces[0])
         tl.debug_barrier()  # several threads may hold one element: all have read it before one overwrites it
-        store_rows(stream, WIDTH, tile, columns, WIDTH, x)
+        store_rows(stream, target.inputs, tile, columns, target.inputs, x)
     return x
 
 

@@ -40,8 +40,9 @@ def load_vector(
     pool: Pool, offset: tl.tensor, base: tl.tensor, columns: tl.tensor, width: tl.constexpr, default: tl.constexpr
 ) -> tl.tensor:
     """[1, columns] of the adapter's vector if it has one, else of `base` if that is not None, else `default`."""
+    columns = columns[None, :]
     if base is None:
         values = tl.load(pool.vectors + offset + columns, (columns < width) & (offset != 0), default)
     else:
         values = tl.load(tl.where(offset != 0, pool.vectors + offset, base) + columns, columns < width, default)
-    return values[None, :]
+    return values

@@ -22,7 +22,6 @@ def multiply_row(
     DEPTH: tl.constexpr,
     PART: tl.constexpr,
     CHAINED: tl.constexpr,
-    WARPS: tl.constexpr,
 ) -> None:
     """y[0] = weight x[0], where weight is [y_stride, x_stride], padded with zeros
 
@@ -33,7 +32,7 @@ def multiply_row(
         tile, start = open_tile(tiles, 1), tl.program_id(1) * PART
         prefetch_down(tile, pool, product, start, PART)
         wait(CHAINED)
-        begin(tile, pool, product, tl.program_id(1), start, tl.minimum(start + PART, product.inputs), WARPS)
+        begin(tile, pool, product, tl.program_id(1), start, tl.minimum(start + PART, product.inputs))
     else:
         outputs = (tl.program_id(1) - product.parts) * OUTPUTS + tl.arange(0, OUTPUTS)
         rows = weight + outputs.to(tl.int64)[:, None] * product.x_stride
@@ -50,22 +49,22 @@ def multiply_row(
 
 
 @triton.jit(do_not_specialize_on_alignment=["tiles"])
-def multiply_replaced(tiles: tl.tensor, pool: Pool, product: Product, WARPS: tl.constexpr) -> None:
+def multiply_replaced(tiles: tl.tensor, pool: Pool, product: Product) -> None:
     """y = W_s x, overwriting the base's y, for the modules whose weight the tile's adapter replaces
 
     Grid [tiles, any]: the programs of a tile take chunks of columns in turn.
     """
     tile = open_tile(tiles, TILE_ROWS)
     for span in tl.static_range(product.spans):
-        _replace(tile, pool, product, product.modules[span], WARPS)
+        _replace(tile, pool, product, product.modules[span])
 
 
 @triton.jit
-def _replace(tile: Tile, pool: Pool, product: Product, module: Module, WARPS: tl.constexpr) -> None:
+def _replace(tile: Tile, pool: Pool, product: Product, module: Module) -> None:
     weight = offset_of(tile, pool, module.entries, WEIGHT)
     if weight != 0:  # never in a padding tile, whose slot is the base's
         for first in range(tl.program_id(1) * REPLACED_COLUMNS, module.width, tl.num_programs(1) * REPLACED_COLUMNS):
             columns = first + tl.arange(0, REPLACED_COLUMNS)
             matrix = pool.matrices + weight + column_starts(columns, product.inputs)
-            y = contract(tile, product, 0, product.inputs, matrix, in_panels(columns, module.width), WARPS)
+            y = contract(tile, product, 0, product.inputs, matrix, in_panels(columns, module.width))
             store_rows(product.y + module.start, product.y_stride, tile, columns, module.width, y)
