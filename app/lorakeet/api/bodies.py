@@ -68,9 +68,9 @@ async def _read_bytes(request: Request) -> bytearray:
     data, values = bytearray(), 0
     async for chunk in request.stream():
         data += chunk
-        values += chunk.count(b",") + chunk.count(b"[") + chunk.count(b"{")  # in strings too, which is near enough
+        values += sum(map(chunk.count, b",:[{"))  # in strings too, which is near enough
         if values > MAX_JSON_VALUES:
-            raise TooLargeError(f"The body has more than {MAX_JSON_VALUES:,} commas and opening brackets.")
+            raise TooLargeError(f"The body has more than {MAX_JSON_VALUES:,} commas, colons and opening brackets.")
     return data
 
 

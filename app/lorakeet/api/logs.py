@@ -7,9 +7,10 @@ import sys
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lorakeet.api.generation import Generation
+if TYPE_CHECKING:
+    from lorakeet.api.generation import Generation
 
 CLIENT_LEFT = 499  # the status that nginx logs when there is nobody to answer
 _PLAIN = re.compile(r"[\w./@:+-]*", re.ASCII)
@@ -20,7 +21,7 @@ class RequestRecord:
     id: str
     arrived_at: float = field(default_factory=monotonic)
     status: int | None = None
-    generation: Generation | None = None
+    generation: "Generation | None" = None
 
 
 class TextFormatter(logging.Formatter):
