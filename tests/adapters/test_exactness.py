@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -169,16 +171,28 @@ def test_an_adapter_of_the_headless_model(base, server, tmp_path):
     assert served_logprobs(server, "headless") == expected_logprobs(oracle)
 
 
+def peak_memory(server):
+    """Of the HTTP process, where Linux tells it."""
+    status = Path(f"/proc/{server.process.pid}/status")
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) if status.exists() else 0
+
+
 def test_labml_on_the_real_gpt2(tmp_path):
     """The whole 684 MB state dict, of which the server keeps only what was trained."""
     model = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
     oracle = make_labml(model, tmp_path / "full.pt", full=True, r=32, strength=0.003)
     prompt = transformers.AutoTokenizer.from_pretrained(GPT2).encode("ROMEO: But soft, what light through yonder")
-    with running_server(GPT2, "--dtype", "float32") as server, (tmp_path / "full.pt").open("rb") as file:
+    with (
+        running_server(GPT2, "--dtype", "float32", "--threads", "1") as server,
+        (tmp_path / "full.pt").open("rb") as file,
+    ):
+        before = peak_memory(server)
         response = server.http.post("/adapters/romeo", files={"files": file})
+        growth = peak_memory(server) - before
         assert response.status_code == 201, response.text
         tokens, logprobs = decode(server, "romeo", prompt)
     (tmp_path / "full.pt").unlink()
     assert response.json()["size_bytes"] < 33e6
+    assert growth < 400e6  # the base's largest tensor, mapped and copied to compare it, is 309 MB
     assert logprobs == expected_logprobs(oracle, tokens)
     assert not torch.allclose(oracle_logprobs(oracle, tokens), oracle_logprobs(model, tokens), atol=0.1)

@@ -19,7 +19,9 @@ ALTERS_THE_BASE = ["pissa", "pissa_niter_4", "olora", "corda", "astra", "lora_ga
 @pytest.mark.parametrize(
     ("field", "value", "reason"),
     [
-        *(("peft_type", kind, "only 'LORA'") for kind in ("IA3", "ADALORA", "PREFIX_TUNING", "LOHA", "VERA", None)),
+        *(("peft_type", kind, "only 'LORA'") for kind in ("IA3", "ADALORA", "PREFIX_TUNING", "LOHA", "VERA")),
+        ("peft_type", None, "lacks peft_type"),
+        ("lora_alpha", None, "null.*lora_alpha"),
         ("task_type", "SEQ_CLS", "SEQ_CLS"),
         *(("init_lora_weights", name, "path_initial_model_for_weight_conversion") for name in ALTERS_THE_BASE),
         ("init_lora_weights", "loftq", "merge it"),

@@ -23,7 +23,7 @@ from lorakeet.adapters.storage import open_storage
 from lorakeet.adapters.store import NAME, History, Record, Store
 from lorakeet.adapters.stored import Summary
 from lorakeet.checkpoint.weights import Checkpoint
-from lorakeet.errors import ConflictError, InvalidInputError, NotFoundError, StartupError, UnavailableError
+from lorakeet.errors import ConflictError, InvalidInputError, StartupError, UnavailableError
 from lorakeet.messages import Adapter, AdapterPart
 
 __all__ = ["Catalog", "Description", "Lease"]
@@ -111,16 +111,16 @@ class Catalog:
         return lease
 
     async def list(self) -> list[Description]:
-        stored = [item for item in await self._names.look_at_all() if item.name not in self._preloaded.files]
+        stored = [item for item in await self._names.look_at_all() if item.name not in self._preloaded]
         shares = (self._run(self._describe_all, stored[start::LIST_THREADS]) for start in range(LIST_THREADS))
         descriptions = [description for share in await asyncio.gather(*shares) for description in share]
-        descriptions += [self._describe_preloaded(name, None) for name in self._preloaded.files]
+        descriptions += [self._preloaded.describe(name, None) for name in self._preloaded.files]
         return sorted(descriptions, key=lambda description: description.name)
 
     async def describe(self, selector: str) -> Description:
         name, version = _split(selector)
-        if self._is_preloaded(name):
-            return self._describe_preloaded(name, version)
+        if name in self._preloaded:
+            return self._preloaded.describe(name, version)
         while True:
             history = await self._names.look(name)
             with contextlib.suppress(FileNotFoundError):  # it changed under us
@@ -141,8 +141,7 @@ class Catalog:
     def check_writable(self, name: str) -> None:
         if not NAME.fullmatch(name):
             raise InvalidInputError(f"The name {name!r:.140} does not match {NAME.pattern}.", "name")
-        if name in self._preloaded.files or name in self._preloaded.refusals:
-            raise ConflictError(f"{name!r} is preloaded, and so read-only. Use another name.", "name")
+        self._preloaded.check_writable(name)
 
     async def add(self, name: str, files: builtins.list[File], alpha: float | None = None) -> Description:
         """Returns once the adapter is durable, usable and current."""
@@ -155,8 +154,7 @@ class Catalog:
         return self._describe(history, history.require(file.version), file.summary)
 
     async def activate(self, name: str, version: str) -> Description:
-        if self._is_preloaded(name):
-            self.check_writable(name)
+        self._preloaded.check_writable(name)
         (await self.lease(f"{name}@{version}")).release()  # a damaged version never becomes current
         async with self.workspace() as folder:
             await self._write(self._store.activate, name, version, folder)
@@ -164,14 +162,13 @@ class Catalog:
 
     async def delete(self, selector: str) -> None:
         name, version = _split(selector)
-        if self._is_preloaded(name):
-            self.check_writable(name)
+        self._preloaded.check_writable(name)
         await self._write(self._store.delete, name, version)
 
     async def _hold(self, selector: str, lease: Lease) -> tuple[str, Converted]:
         name, version = _split(selector)
-        if self._is_preloaded(name):
-            return name, self._preloaded_file(name, version)
+        if name in self._preloaded:
+            return name, self._preloaded.find(name, version)
         upload = await self._names.find(name, version)
         while True:
             try:
@@ -189,22 +186,6 @@ class Catalog:
 
     def _run(self, function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
-
-    def _is_preloaded(self, name: str) -> bool:
-        if name in self._preloaded.refusals:
-            raise NotFoundError(self._preloaded.refusals[name], "adapter")
-        return name in self._preloaded.files
-
-    def _preloaded_file(self, name: str, version: str | None) -> Converted:
-        file = self._preloaded.files[name]
-        if version not in (None, file.version):
-            raise NotFoundError(f"The adapter {name!r} has no version {version!r:.80}.", "adapter")
-        return file
-
-    def _describe_preloaded(self, name: str, version: str | None) -> Description:
-        file = self._preloaded_file(name, version)
-        found = describe(name, file.version, [file.version], file.summary, file.size, self._preloaded.modified[name])
-        return found.model_copy(update={"preloaded": True})
 
     def _describe(self, history: History, upload: Record, summary: Summary | str | None = None) -> Description:
         try:

@@ -22,6 +22,15 @@ CHUNK_BYTES = 4 << 20
 INFINITY_BITS = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80}
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 WRONG_BASE = "Was the adapter trained on another base model?"
+RESIZED = "An adapter with a resized vocabulary needs a base model that has that vocabulary and its tokenizer."
+
+
+def no_module(key: str) -> InvalidInputError:
+    return InvalidInputError(f"The tensor {key!r:.200} belongs to no module of the base model. {WRONG_BASE}")
+
+
+def same_place(key: str, other: str) -> InvalidInputError:
+    return InvalidInputError(f"{key!r:.200} and {other!r:.200} have the same place. Save one adapter to a file.")
 
 
 class Draft:
@@ -37,7 +46,7 @@ class Draft:
     def keep(self, key: str, module: Module, role: Role) -> None:
         roles = self.kept.setdefault(module.name, {})
         if role in roles:
-            raise InvalidInputError(f"{roles[role]!r} and {key!r} have the same place. Save one adapter to a file.")
+            raise same_place(roles[role], key)
         roles[role] = key
 
     def drop_if_copy(self, key: str, module: Module, parameter: str, transposed: bool = False) -> bool:
@@ -147,10 +156,7 @@ class Draft:
             message = f"{key!r} has the shape {list(entry.shape)}, and the base model needs {list(shape)}."
             differing = [needed for needed, found in zip(shape, entry.shape, strict=False) if needed != found]
             if module in (spec.tokens, spec.head) and differing == [spec.vocab_size]:
-                raise InvalidInputError(
-                    f"{message} An adapter with a resized vocabulary is not served: "
-                    "start the server on a base model that has its vocabulary and tokenizer."
-                )
+                raise InvalidInputError(f"{message} {RESIZED}")
             raise InvalidInputError(f"{message} {WRONG_BASE}")
 
     def _check_finite(self, chunk: bytes, dtype: str, start: int) -> None:

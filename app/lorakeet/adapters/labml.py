@@ -1,6 +1,6 @@
 """Reads a checkpoint of labml-nn's GPT-2 with LoRA: its whole state dict, or only what was trained."""
 
-from lorakeet.adapters.draft import WRONG_BASE, Draft
+from lorakeet.adapters.draft import WRONG_BASE, Draft, no_module
 from lorakeet.adapters.peft_config import CONFIG_FILE
 from lorakeet.adapters.stored import Recipe, Role, is_labml_base
 from lorakeet.errors import InvalidInputError
@@ -22,7 +22,7 @@ def read_labml(draft: Draft, alpha: float | None) -> Recipe:
         # DataParallel and torch.compile each wrap the model.
         name, _, ending = key.removeprefix("module.").removeprefix("_orig_mod.").rpartition(".")
         if name not in modules or ending not in ROLES:
-            raise InvalidInputError(f"The tensor {key!r:.200} belongs to no module of the base model. {WRONG_BASE}")
+            raise no_module(key)
         module, role = modules[name], ROLES[ending]
         if role in ("down", "up") or module.kind == "norm":  # labml trains the norms too
             draft.keep(key, module, role)

@@ -2,7 +2,7 @@
 
 import re
 
-from lorakeet.adapters.draft import WRONG_BASE, Draft
+from lorakeet.adapters.draft import RESIZED, WRONG_BASE, Draft, no_module, same_place
 from lorakeet.adapters.peft_config import CONFIG_FILE, PeftConfig
 from lorakeet.adapters.stored import Recipe, Role
 from lorakeet.errors import InvalidInputError
@@ -28,16 +28,15 @@ UNUSED = re.compile(
 
 
 def read_peft(draft: Draft, config: PeftConfig) -> Recipe:
-    whole: dict[tuple[Module, Role], str] = {}
+    whole: dict[tuple[Module, Role], str] = {}  # the keys of weights and biases
     for key in draft.header.entries:
         if UNUSED.search(key):
             continue
         module, role = _place(draft, key)
         if role not in ("weight", "bias"):
             draft.keep(key, module, role)
-        elif SAVED_COPY.search(key) or not SAVED_COPY.search(whole.get((module, role), "")):
-            _check_same(draft, whole.get((module, role)), key)
-            whole[module, role] = key
+        else:
+            whole[module, role] = _trained_one(key, whole.get((module, role)))
     _read_whole_tensors(draft, config, whole)
     _read_scales(draft, config)
     _read_token_rows(draft, config)
@@ -48,16 +47,20 @@ def _place(draft: Draft, key: str) -> tuple[Module, Role]:
     match = KEY.fullmatch(SAVED_COPY.sub("", _bare(key)))
     module = match and draft.checkpoint.spec.find_module(match["module"])
     if not match or not module:
-        raise InvalidInputError(f"The tensor {key!r:.200} belongs to no module of the base model. {WRONG_BASE}")
+        raise no_module(key)
     role = next(role for role in ENDINGS if match[role])
     if role in ("down", "up") and ("lora_embedding" in match[role]) != (module.kind == "embedding"):
         raise InvalidInputError(f"{key!r} is not the kind of LoRA that {module.name} takes. {WRONG_BASE}")
     return module, role
 
 
-def _check_same(draft: Draft, earlier: str | None, key: str) -> None:
-    if earlier and bool(SAVED_COPY.search(earlier)) == bool(SAVED_COPY.search(key)):
-        raise InvalidInputError(f"{earlier!r} and {key!r} have the same place. Save one adapter to a file.")
+def _trained_one(key: str, twin: str | None) -> str:
+    """`weight` sometimes comes beside `modules_to_save.weight`."""
+    if twin is None:
+        return key
+    if bool(SAVED_COPY.search(twin)) == bool(SAVED_COPY.search(key)):
+        raise same_place(twin, key)
+    return key if SAVED_COPY.search(key) else twin
 
 
 def _read_whole_tensors(draft: Draft, config: PeftConfig, whole: dict[tuple[Module, Role], str]) -> None:
@@ -84,7 +87,7 @@ def _read_scales(draft: Draft, config: PeftConfig) -> None:
     ranks = draft.ranks()
     # Patterns were written against the names that training saw, which may lack the model's prefix.
     prefix = draft.checkpoint.spec.optional_prefix
-    names = [name if name in _bare(draft.kept[name]["down"]) else name.removeprefix(prefix) for name in ranks]
+    names = [name if _bare(draft.kept[name]["down"]).startswith(name) else name.removeprefix(prefix) for name in ranks]
     for (name, rank), (stated_rank, scale) in zip(ranks.items(), config.ranks_and_scales(names), strict=True):
         roles, linear = draft.kept[name], draft.checkpoint.spec.modules[name].kind == "linear"
         if rank != stated_rank:
@@ -116,8 +119,7 @@ def _read_token_rows(draft: Draft, config: PeftConfig) -> None:
         if rows and not 0 <= min(rows) <= max(rows) < module.stored_shape[0]:
             raise InvalidInputError(
                 f"trainable_token_indices runs from {min(rows)} to {max(rows)}, but {name} has "
-                f"{module.stored_shape[0]} rows. An adapter with a resized vocabulary is not served: "
-                "start the server on a base model that has its vocabulary and tokenizer."
+                f"{module.stored_shape[0]} rows. {RESIZED}"
             )
         if rows:
             draft.rows[name] = rows

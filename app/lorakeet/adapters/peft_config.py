@@ -74,7 +74,8 @@ def read_peft_config(path: Path) -> PeftConfig:
         raise TooLargeError(f"{CONFIG_FILE} is larger than {MAX_CONFIG_BYTES:,} bytes.")
     try:
         fields = msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
-        fields = {field: value for field, value in fields.items() if value is not None}
+        # Null means off, but a number that is null is lost, and no default can stand in for it.
+        fields = {field: value for field, value in fields.items() if value is not None or field in ("r", "lora_alpha")}
         config = msgspec.convert(fields, PeftConfig, strict=False)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InvalidInputError(f"{CONFIG_FILE} is not valid: {error}.") from error
@@ -92,6 +93,8 @@ def read_peft_config(path: Path) -> PeftConfig:
 
 
 def _check_method(config: PeftConfig) -> None:
+    if not config.peft_type:
+        raise InvalidInputError(f"{CONFIG_FILE} lacks peft_type. Upload the config that PEFT saved with the weights.")
     if config.peft_type != "LORA":
         raise InvalidInputError(f"peft_type is {config.peft_type!r:.100}, and only 'LORA' is served. {MERGE}")
     if config.task_type != "CAUSAL_LM":

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lorakeet.adapters.convert import Converted, convert_files
+from lorakeet.adapters.description import Description, describe
 from lorakeet.adapters.files import local_files
-from lorakeet.adapters.store import NAME
+from lorakeet.adapters.peft_config import CONFIG_FILE
+from lorakeet.adapters.store import NAME, no_version
 from lorakeet.checkpoint.weights import Checkpoint
-from lorakeet.errors import InvalidInputError, LorakeetError, StartupError
+from lorakeet.errors import ConflictError, InvalidInputError, LorakeetError, NotFoundError, StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +22,26 @@ class Preloaded:
     files: dict[str, Converted] = field(default_factory=dict)  # by name
     modified: dict[str, float] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)
+
+    def __contains__(self, name: str) -> bool:
+        """A refused folder keeps its name too, so that no stored adapter answers in its place."""
+        return name in self.files or name in self.refusals
+
+    def find(self, name: str, version: str | None) -> Converted:
+        if name in self.refusals:
+            raise NotFoundError(self.refusals[name], "adapter")
+        if version not in (None, self.files[name].version):
+            raise no_version(name, version)
+        return self.files[name]
+
+    def describe(self, name: str, version: str | None) -> Description:
+        file = self.find(name, version)
+        description = describe(name, file.version, [file.version], file.summary, file.size, self.modified[name])
+        return description.model_copy(update={"preloaded": True})
+
+    def check_writable(self, name: str) -> None:
+        if name in self:
+            raise ConflictError(f"{name!r} is preloaded, and so read-only. Use another name.", "name")
 
 
 def preload_adapters(root: Path, scratch: Path, checkpoint: Checkpoint, max_bytes: int) -> Preloaded:
@@ -33,7 +55,7 @@ def preload_adapters(root: Path, scratch: Path, checkpoint: Checkpoint, max_byte
         folders = sorted(path for path in root.absolute().iterdir() if path.is_dir() and path.name[0] != ".")
     except OSError as error:
         raise StartupError(f"Cannot read the preload folder {root}: {error.strerror}.") from error
-    if (root / "adapter_config.json").exists():
+    if (root / CONFIG_FILE).exists():
         raise StartupError(f"{root} is one adapter. Give --preload a folder of adapter folders, such as its parent.")
     preloaded = Preloaded()
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:

@@ -7,6 +7,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from lorakeet.errors import StartupError
+
 PREFIX = "lorakeet-adapters-"
 CLAIMED = "claimed"
 
@@ -17,7 +19,10 @@ class Scratch:
             with contextlib.suppress(OSError):  # its owner is alive, or is another user
                 os.close(_lock(marker.parent))
                 shutil.rmtree(marker.parent)
-        self.path = Path(tempfile.mkdtemp(prefix=PREFIX))
+        try:
+            self.path = Path(tempfile.mkdtemp(prefix=PREFIX))
+        except OSError as error:
+            raise StartupError(f"Cannot make a temporary folder: {error}. Set TMPDIR.") from error
         # The lock ends with the process. It also keeps systemd's cleaner of old files away.
         self._descriptor = _lock(self.path)
         (self.path / CLAIMED).touch()

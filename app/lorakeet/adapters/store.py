@@ -62,7 +62,11 @@ class History:
             return record
         if self.current is None:
             raise NotFoundError(f"There is no adapter named {self.name!r:.140}.", "adapter")
-        raise NotFoundError(f"The adapter {self.name!r} has no version {version!r:.80}.", "adapter")
+        raise no_version(self.name, version)
+
+
+def no_version(name: str, version: str | None) -> NotFoundError:
+    return NotFoundError(f"The adapter {name!r} has no version {version!r:.80}.", "adapter")
 
 
 class Store:

@@ -30,7 +30,7 @@ class FormReader:
         self.ended = False
         self._folder = folder
         self._parts = 0
-        self._headers = bytearray()
+        self._headers = bytearray()  # a line each, with the value straight after the name
         self._field: bytearray | None = None
         self._file: BinaryIO | None = None
         self.parser = MultipartParser(

@@ -31,9 +31,10 @@ TYPE_NAMES = {
 SPARE_MEMORY = 1 << 30
 
 
-def confine(memory: int, seconds: int) -> None:
+def confine(target: Path, memory: int, seconds: int) -> None:
     def exit_with_parent() -> None:
         os.read(0, 1)
+        target.unlink(missing_ok=True)
         os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
@@ -83,7 +84,7 @@ def save(tensors: dict[str, torch.Tensor], target: Path, max_bytes: int) -> None
 
 
 def main(source: Path, target: Path, max_bytes: int, seconds: int) -> int:
-    confine(SPARE_MEMORY + 2 * source.stat().st_size, seconds)
+    confine(target, SPARE_MEMORY + 2 * source.stat().st_size, seconds)
     try:
         save(load(source), target, max_bytes)
     except OSError as error:
