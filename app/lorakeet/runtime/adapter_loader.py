@@ -1,6 +1,5 @@
 """Owns the device's adapter pool, and fills it from a thread of its own."""
 
-import contextlib
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -71,15 +70,15 @@ class AdapterLoader:
         return image
 
     def _install(self, image: AdapterImage, slot: int, offset: int) -> None:
-        with contextlib.ExitStack() as stack:
-            if self._streams:
-                copies, steps = self._streams
-                copies.wait_stream(steps)  # a step that is already launched may still read this room's last tenant
-                stack.enter_context(torch.cuda.stream(copies))
-                stack.callback(copies.synchronize)
-            self._bytes[offset : offset + len(image)] = image.data
-            self.pool.table[slot] = image.table(offset)
-            self.pool.exact_gelu[slot].fill_(image.exact_gelu)
+        if self._streams:
+            copies, steps = self._streams
+            torch.cuda.set_stream(copies)  # for this thread alone; it sets the device too
+            copies.wait_stream(steps)  # a step that is already launched may still read this room's last tenant
+        self._bytes[offset : offset + len(image)] = image.data
+        self.pool.table[slot] = image.table(offset)
+        self.pool.exact_gelu[slot : slot + 1] = torch.tensor([image.exact_gelu], dtype=torch.int32)
+        if self._streams:
+            copies.synchronize()
 
     def _forget(self, version: str) -> None:
         for key in [key for key in self._host_cache if version in dict(key)]:

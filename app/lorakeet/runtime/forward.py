@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lorakeet.kernels.layout import PAGE, Rows, Shape, Tile
 from lorakeet.models.decoder import Decoder
-from lorakeet.runtime.recordings import Recordings, Replay
+from lorakeet.runtime.recordings import ByShape, Replay
 from lorakeet.runtime.transfer import Transfer
 from lorakeet.scheduling.scheduler import Limits
 from lorakeet.scheduling.sequence import StepPlan
@@ -31,8 +31,8 @@ class Forward:
             pages=(limits.seats * -(-limits.context // PAGE),),
         )
 
-        def record(part: str, run: Callable[[Rows], None], max_rows: int) -> Recordings:
-            return Recordings(decoder.kernels, lambda shape: run(self._rows(part, shape)), max_rows, limits.seats)
+        def record(part: str, run: Callable[[Rows], None], max_rows: int) -> ByShape:
+            return ByShape(decoder.kernels, lambda shape: run(self._rows(part, shape)), max_rows, limits.seats)
 
         self._recordings = {
             "read": record("read", decoder.read, limits.step_tokens),

@@ -89,8 +89,7 @@ def plan_memory(settings: EngineSettings, checkpoint: Checkpoint, kernels: Kerne
 def usable_memory(device: torch.device, share: float) -> int:
     if device.type == "cpu":
         return int(share * usable_host_memory())
-    free, total = torch.cuda.mem_get_info(device)
-    return min(free, int(share * total))
+    return int(share * torch.cuda.mem_get_info(device)[0])
 
 
 def _weight_bytes(checkpoint: Checkpoint, item_size: int, quantized: bool) -> int:

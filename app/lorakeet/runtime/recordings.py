@@ -18,24 +18,40 @@ def sizes(smallest: int, largest: int) -> list[int]:
     return [*sorted(size for size in steps if smallest <= size < largest), largest]
 
 
-class Recordings:
-    def __init__(self, kernels: Kernels, run: Callable[[Shape], None], max_rows: int, seats: int) -> None:
-        def shape(rows: int, decoding: bool, replacements: bool) -> Shape:
-            return Shape(rows, min(rows, rows // kernels.tile_rows + seats), decoding, replacements)
+class BySize:
+    """Recordings of one thing at several sizes."""
 
-        self._any: tuple[Shape, Replay] | None = None
-        self._by_kind: dict[tuple[bool, bool], list[tuple[Shape, Replay]]] = {}
-        if not kernels.fixed_shapes:
-            largest = shape(max_rows, decoding=False, replacements=True)
-            self._any = largest, kernels.record(partial(run, largest))
-            return
-        for decoding, replacements in product((False, True), repeat=2):
+    def __init__(self, kernels: Kernels, run: Callable[[int], None], rows: list[int]) -> None:
+        self._rows = rows if kernels.fixed_shapes else rows[-1:]
+        # Largest first, so that the rest fit in the memory that it leaves behind.
+        self._replays = {size: kernels.record(partial(run, size)) for size in reversed(self._rows)}
+
+    def fitting(self, rows: int) -> tuple[int, Replay]:
+        size = self._rows[bisect.bisect_left(self._rows, rows)]
+        return size, self._replays[size]
+
+
+class ByShape:
+    """Recordings of a part of the decoder, for each kind of step."""
+
+    def __init__(self, kernels: Kernels, run: Callable[[Shape], None], max_rows: int, seats: int) -> None:
+        self._kernels, self._seats = kernels, seats
+
+        def record(decoding: bool, replacements: bool) -> BySize:
             rows = sizes(1, min(seats, max_rows)) if decoding else sizes(SMALLEST_MIXED, max_rows)
-            shapes = [shape(size, decoding, replacements) for size in rows]
-            self._by_kind[decoding, replacements] = [(each, kernels.record(partial(run, each))) for each in shapes]
+            rows = rows[::-3][::-1] if replacements else rows  # rare steps, not worth a slower start
+            return BySize(kernels, lambda size: run(self._shape(size, decoding, replacements)), rows)
+
+        kinds = dict.fromkeys(self._kind(*kind) for kind in product((False, True), repeat=2))
+        self._by_kind = {kind: record(*kind) for kind in kinds}
 
     def fitting(self, rows: int, decoding: bool, replacements: bool) -> tuple[Shape, Replay]:
-        if self._any:
-            return self._any
-        recordings = self._by_kind[decoding, replacements]
-        return recordings[bisect.bisect_left(recordings, rows, key=lambda recording: recording[0].rows)]
+        kind = self._kind(decoding, replacements)
+        size, replay = self._by_kind[kind].fitting(rows)
+        return self._shape(size, *kind), replay
+
+    def _kind(self, decoding: bool, replacements: bool) -> tuple[bool, bool]:
+        return (decoding, replacements) if self._kernels.fixed_shapes else (False, True)
+
+    def _shape(self, rows: int, decoding: bool, replacements: bool) -> Shape:
+        return Shape(rows, min(rows, rows // self._kernels.tile_rows + self._seats), decoding, replacements)

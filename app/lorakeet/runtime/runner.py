@@ -27,6 +27,7 @@ class Runner:
         decoder = builder.build(self.adapters.pool, logit_rows)
         self.sampler = Sampler(kernels, decoder.logits, checkpoint.spec.vocab_size, limits.seats, logit_rows)
         self._forward = Forward(decoder, limits, logit_rows, self.sampler.last_tokens)
+        torch.cuda.empty_cache()  # what the runs before each recording left
         torch.set_num_threads(1)  # torch's workers spin after each use, on cores that the steps need
 
     def forward(self, plan: StepPlan) -> None:

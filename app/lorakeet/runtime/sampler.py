@@ -1,9 +1,7 @@
 """From logits to tokens: keeps each seat's sampling options and state, and launches the sampling kernel."""
 
-import bisect
 import hashlib
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +11,7 @@ from torch import Tensor
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.layout import LOGIT_LIMIT, MAX_ALTERNATIVES, Choice, Knob, SamplerRows
 from lorakeet.messages import Score
-from lorakeet.runtime.recordings import sizes
+from lorakeet.runtime.recordings import BySize, sizes
 from lorakeet.runtime.transfer import Transfer, send
 from lorakeet.scheduling.sequence import Sequence, StepPlan
 
@@ -51,15 +49,16 @@ class Sampler:
         )
         columns = 1 + MAX_ALTERNATIVES
         self._outputs = Transfer(self._device, tokens=(max_rows, columns), logprobs=(max_rows, columns))
-        self._sizes = sizes(1, max_rows) if kernels.fixed_shapes else [max_rows]
-        self._replays = [kernels.record(partial(kernels.sample, self._rows(size), logits)) for size in self._sizes]
+        self._recordings = BySize(kernels, lambda size: kernels.sample(self._rows(size), logits), sizes(1, max_rows))
+        send(np.zeros(vocab_size, np.int32), self._device)  # the first pinned buffer of a size stalls the device
 
     def launch(self, plan: StepPlan, fill_mask: FillMask) -> Callable[[], Results]:
         """Returns a function that waits for the step and gives its results."""
         for sequence in plan.admitted:
             self._take_seat(sequence)
         if rows := self._stage(plan, fill_mask):
-            self._replays[bisect.bisect_left(self._sizes, rows)]()
+            _, replay = self._recordings.fitting(rows)
+            replay()
         host = self._outputs.next_host()
         self._outputs.download()
         done = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
