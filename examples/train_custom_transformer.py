@@ -2,10 +2,11 @@
 
 import shlex
 
-from custom_transformer import CustomConfig, MainModel
 from peft import LoraConfig, PeftModel, get_peft_model
-from training import DEVICE, Trainer, options
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from custom_transformer import CustomConfig, MainModel
+from training import DEVICE, Trainer, options
 
 SAMPLE_TOKENS = 24
 

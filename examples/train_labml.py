@@ -5,8 +5,9 @@ Install labml-nn with `pip install --no-deps labml-nn`: its GPT-2 needs only tor
 
 import torch
 from labml_nn.lora.gpt2 import GPTModel
-from training import DEVICE, Trainer, add_upload_option, options, upload
 from transformers import AutoTokenizer, GPT2LMHeadModel
+
+from training import DEVICE, Trainer, add_upload_option, options, upload
 
 # Hugging Face's names, and labml's for the same modules.
 NAMES = {

@@ -2,8 +2,9 @@
 
 import torch
 from peft import LoraConfig, get_peft_model
-from training import DEVICE, Trainer, add_upload_option, options, upload
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from training import DEVICE, Trainer, add_upload_option, options, upload
 
 
 def main() -> None:
