@@ -15,15 +15,13 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from lorakeet.checkpoint.locate import fetch
-from serving import serve
+from serving import Server, serve
 
 
-def score(model: str, options: str, ids: list[int], window: int) -> list[float]:
-    with serve(model, shlex.split(options)) as (server, health):
-        size = min(window, health["context"])
-        windows = (ids[start : start + size] for start in range(0, len(ids), size))
-        answers = (server.generate(prompt=each, max_tokens=0, prompt_logprobs=True) for each in windows)
-        return [logprob for answer in answers for logprob in answer["prompt_logprobs"][1:]]
+def score(server: Server, ids: list[int], window: int) -> list[float]:
+    windows = (ids[start : start + window] for start in range(0, len(ids), window))
+    answers = (server.generate(prompt=each, max_tokens=0, prompt_logprobs=True) for each in windows)
+    return [logprob for answer in answers for logprob in answer["prompt_logprobs"][1:]]
 
 
 def main() -> None:
@@ -45,7 +43,8 @@ def main() -> None:
 
     figures = {}
     for side in ("baseline", "candidate"):
-        logprobs = score(args.model, getattr(args, side), ids, args.window)
+        with serve(args.model, shlex.split(getattr(args, side))) as (server, health):
+            logprobs = score(server, ids, min(args.window, health["context"]))
         figures |= {side: math.exp(-statistics.fmean(logprobs)), "scored_tokens": len(logprobs)}
         print(f"{figures[side]:10.4f}  {getattr(args, side)}", flush=True)
     figures["change"] = figures["candidate"] / figures["baseline"] - 1
