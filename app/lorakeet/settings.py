@@ -25,7 +25,9 @@ class EngineSettings(BaseModel):
     max_step_tokens: int | None = Field(
         None, ge=1, description="Tokens in one step. Default: 4,096 on a GPU, 384 on a CPU."
     )
-    memory_share: float = Field(0.9, gt=0, le=1, description="The most of a GPU's memory to take.")
+    memory_share: float = Field(
+        0.9, gt=0, le=1, description="The most to take of the free memory, on a GPU or the host."
+    )
     kv_memory: ByteSize | None = Field(None, gt=0, description="Size of the KV cache, such as 4GiB.")
     adapter_memory: ByteSize | None = Field(None, gt=0, description="Room for adapters on the device.")
     host_adapter_memory: ByteSize = Field(ByteSize(4 << 30), description="Host memory that caches a GPU's adapters.")
