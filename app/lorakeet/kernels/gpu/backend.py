@@ -5,6 +5,7 @@ Sizes depend on the model and on a few classes of step, never on a count of rows
 
 import math
 from collections.abc import Callable
+from functools import cache
 
 import torch
 import triton
@@ -40,6 +41,7 @@ class TritonKernels:
             self.can_chain = torch.cuda.get_device_capability(device) >= (9, 0)
             self._graph_memory, self._recording_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
         self._arrivals = torch.zeros(SPLIT_BELOW, dtype=torch.int32, device=device)
+        self._survey = cache(sampler.make_survey)
 
     def pack(self, weight: Tensor, *, exact: bool = False) -> Weight:
         outputs, inputs = weight.shape
@@ -81,7 +83,7 @@ class TritonKernels:
     def add_norm(
         self, rows: Rows, pool: AdapterPool, source: Linear | None, stream: Tensor, norm: Norm, target: Linear
     ) -> None:
-        warps = 16 if stream.shape[1] > 2048 else 8
+        warps = 16 if _single(rows) and stream.shape[1] > 2048 else 8  # 16 have too few registers for a tile
         norms.add_norm[(rows.shape.tiles,)](
             rows.tiles,
             as_pool(pool),
@@ -162,7 +164,7 @@ class TritonKernels:
         )
 
     def sample(self, rows: SamplerRows, logits: Tensor) -> None:
-        sampler.sample(rows, logits)
+        sampler.sample(rows, self._survey(logits, rows.vocab_size))
 
     def _multiply_row(self, rows: Rows, pool: AdapterPool, linear: Linear) -> None:
         weight = linear.weight.values
@@ -229,7 +231,7 @@ def _turns(rows: Rows, linear: Linear, chunk: int) -> tuple[int, int]:
 
 def _as_heads(pool: AdapterPool, attention: Attention) -> Heads:
     size = attention.head_dim
-    query_norm, key_norm = [as_normalizer(pool, norm) for norm in attention.qk_norms] or [None, None]
+    query_norm, key_norm = (norm and as_normalizer(pool, norm) for norm in attention.qk_norms or (None, None))
     lanes, window = triton.next_power_of_2(padded(size)), min(attention.window, 1 << 30)
     sizes = fixed(attention.heads, attention.kv_heads, size, padded(size), lanes, window, bool(attention.qk_norms))
     return Heads(attention.keys, attention.values, attention.rope, query_norm, key_norm, float(attention.scale), *sizes)

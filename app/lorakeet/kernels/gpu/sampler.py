@@ -6,6 +6,7 @@ one program, which uses those maxima to visit only the bunches that can matter (
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -38,14 +39,17 @@ class Survey(NamedTuple):
     bunches: tl.constexpr
 
 
-def sample(rows: layout.SamplerRows, logits: Tensor) -> None:
-    programs = triton.cdiv(rows.vocab_size, SURVEYED.value * BUNCH.value)
-    bunches = programs * SURVEYED.value
-    floats = (logits.new_empty(rows.size, bunches * width) for width in (BUNCH.value, 1, 1, 1))
-    listed = rows.choices.new_empty(rows.size, bunches)
-    survey = Survey._make((logits, *floats, listed, *fixed(rows.vocab_size, logits.stride(0), bunches)))
+def make_survey(logits: Tensor, vocab_size: int) -> Survey:
+    """With room for every row of the logits, so that recordings of all sizes can share it."""
+    bunches = triton.cdiv(vocab_size, SURVEYED.value * BUNCH.value) * SURVEYED.value
+    floats = (logits.new_empty(len(logits), bunches * width) for width in (BUNCH.value, 1, 1, 1))
+    listed = logits.new_empty(len(logits), bunches, dtype=torch.int32)
+    return Survey._make((logits, *floats, listed, *fixed(vocab_size, logits.stride(0), bunches)))
+
+
+def sample(rows: layout.SamplerRows, survey: Survey) -> None:
     shared = (rows.count, rows.choices, rows.knobs, rows.counts, survey)
-    adjust[rows.size, programs](*shared, rows.biases, rows.masks)
+    adjust[rows.size, survey.bunches.value // SURVEYED.value](*shared, rows.biases, rows.masks)
     choose[(rows.size,)](*shared, rows.last_tokens, rows.tokens, rows.logprobs, num_warps=8)
 
 

@@ -172,7 +172,7 @@ def contract(
             for i in tl.static_range(LOADS):
                 inputs = first + i * STEP + tl.arange(0, STEP)[:, None]
                 x = tl.load(product.x + tile.rows * product.x_stride + inputs, inputs < stop, 0.0)
-                loaded += ((x, _load_matrix(matrix, stored, inputs, stop)),)
+                loaded += ((x, _load_matrix(matrix, stored, inputs, stop)),)  # type: ignore[assignment]
             for i in tl.static_range(LOADS):
                 sums += loaded[i][0].to(tl.float32) * loaded[i][1].to(tl.float32)
         total = tl.sum(sums, 0, keep_dims=True)
@@ -242,5 +242,6 @@ def _locate(tile: Tile, pool: Pool, source: Product, module: Module, columns: tl
     y = source.y + module.start + tile.rows * source.y_stride + columns[None, :]
     partials = ()
     for part in tl.static_range(source.parts):
-        partials += (_partials(source, tile.rows, module.span, part) + tl.arange(0, PANEL)[None, :],)
+        first = _partials(source, tile.rows, module.span, part)
+        partials += (first + tl.arange(0, PANEL)[None, :],)  # type: ignore[assignment]
     return Located(adaptation, y, tile.live, partials, PANEL)
