@@ -95,7 +95,7 @@ def _deployed(settings: Settings) -> Iterator[DeploymentHandle[Any]]:
 
 
 def _share_out(settings: Settings) -> tuple[Settings, dict[str, float]]:
-    """One replica's options, and what Ray reserves for it: a GPU, or its part of a node's cores and memory."""
+    """One replica's options, and what Ray reserves for it: a GPU, or its part of the free cores and of memory."""
     assert settings.replicas is not None
     local = settings.ray_address is None
     gpus = int(ray.cluster_resources().get("GPU", 0))
@@ -105,9 +105,9 @@ def _share_out(settings: Settings) -> tuple[Settings, dict[str, float]]:
         return settings.model_copy(update={"device": "cuda"}), {"num_gpus": 1, "num_cpus": 0}
     nodes = [int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
     per_node = math.ceil(settings.replicas / max(1, len(nodes)))
-    cores = min(nodes, default=1)
-    if local:
-        cores = min(cores, psutil.cpu_count(logical=False) or cores)
-    threads = settings.threads or max(1, cores // per_node)
-    changes = {"device": "cpu", "threads": threads, "memory_share": settings.memory_share / per_node}
-    return settings.model_copy(update=changes), {"num_cpus": 0 if local else min(threads, cores / per_node)}
+    cores = min(min(nodes, default=0) // per_node, int(ray.available_resources().get("CPU", 0)) // settings.replicas)
+    if local and (physical := psutil.cpu_count(logical=False)):  # Ray counts hyperthreads
+        cores = min(cores, physical // per_node)
+    cores = settings.threads or cores
+    changes = {"device": "cpu", "threads": max(1, cores), "memory_share": settings.memory_share / per_node}
+    return settings.model_copy(update=changes), {"num_cpus": 0 if local else cores}

@@ -26,6 +26,7 @@ def isolate() -> None:
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",  # under `uv run`, Ray would copy the working directory and install again
         RAY_DEDUP_LOGS="0",  # request lines look alike
         RAY_DISABLE_WORKER_LOG_PREFIX="1",
+        RAY_worker_niceness="0",  # or any other program would take the CPU from an engine
         GRPC_VERBOSITY="error",
     )
 
