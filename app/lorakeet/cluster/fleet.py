@@ -87,11 +87,18 @@ def _deployed(settings: Settings) -> Iterator[DeploymentHandle[Any]]:
         try:
             replicas = serve.run(deployment.bind(settings), name=name, route_prefix=None)
         except RuntimeError as error:
-            cause = re.search(r"StartupError: (.*)", str(error))
-            raise StartupError(cause[1] if cause else f"The replicas did not start. {error}") from error
+            raise StartupError(_why_failed(name)) from error
         yield replicas
     finally:
         serve.delete(name)
+
+
+def _why_failed(name: str) -> str:
+    """Serve keeps a replica's error only as the text of its traceback."""
+    application = serve.status().applications[name]
+    report = " ".join([application.message, *(each.message for each in application.deployments.values())])
+    cause = re.search(r"StartupError: (.*)", report)
+    return cause[1] if cause else f"The replicas did not start. {report}"
 
 
 def _share_out(settings: Settings) -> tuple[Settings, dict[str, float]]:

@@ -29,6 +29,7 @@ def isolate() -> None:
         RAY_worker_niceness="0",  # or any other program would take the CPU from an engine
         GRPC_VERBOSITY="error",
     )
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Serve's controller warns of Ray's own calls
 
 
 @contextmanager
