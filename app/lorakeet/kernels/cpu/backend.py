@@ -10,7 +10,7 @@ from torch import Tensor
 from lorakeet.kernels.cpu import attention as attention_kernels
 from lorakeet.kernels.cpu import linear as linear_kernels
 from lorakeet.kernels.cpu import rowwise, sampler
-from lorakeet.kernels.cpu.block import BLOCK_PANELS, HAS_BFLOAT16_DOT, block_function
+from lorakeet.kernels.cpu.block import HAS_BFLOAT16_DOT, PANELS_AT_ONCE, block_function
 from lorakeet.kernels.cpu.numerics import Form
 from lorakeet.kernels.cpu.packing import Packer
 from lorakeet.kernels.cpu.structs import Batch, Matrix, Normalization, Product
@@ -79,8 +79,8 @@ class CpuKernels:
         if narrow := self._matrix(weight).form in (Form.BFLOAT16_DOT, Form.INT8_DOT):
             x, x_scales = self._narrow_buffers(len(x), weight.inputs)
         panels = padded(weight.outputs) // PANEL
-        cache_sized = linear_kernels.GROUP_BYTES * panels // weight.values.nbytes
-        task_panels = max(1, min(cache_sized, panels // (8 * self._threads)) // BLOCK_PANELS) * BLOCK_PANELS
+        # Small tasks even out the threads' ends; larger ones read x less often.
+        task_panels = PANELS_AT_ONCE[0 if panels >= 32 * self._threads else -1]
         op = linear_kernels.Multiply(
             self._batch(rows, pool), self._product(linear), x, x.stride(0), x_scales, task_panels
         )

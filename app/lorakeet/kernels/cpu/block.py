@@ -7,7 +7,7 @@ that, so it is written in LLVM's vectors of PANEL lanes, which the compiler fits
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -21,8 +21,10 @@ from lorakeet.kernels.layout import PANEL
 
 _FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
 HAS_BFLOAT16_DOT = "+avx512bf16" in _FEATURES
-# As many sums as fit in the registers beside the operands, and how many keep the multipliers from waiting.
-BLOCK_ROWS, BLOCK_PANELS, BUSY_SUMS = (8, 2, 8) if "+avx512f" in _FEATURES else (6, 1, 4)
+# For 1, 2, ... rows: as many panels as fit in the registers. Few rows wait on memory, which several streams read faster.
+PANELS_AT_ONCE = (4, 4, 4, 4, 2, 2, 2, 2) if "+avx512f" in _FEATURES else (4, 2, 1, 1, 1, 1)
+BLOCK_ROWS = len(PANELS_AT_ONCE)
+BUSY_SUMS = 8 if "+avx512f" in _FEATURES else 4  # independent sums that keep the multipliers from waiting
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 LANES, WORDS = ir.VectorType(ir.FloatType(), PANEL), ir.VectorType(I32, PANEL)
@@ -72,14 +74,14 @@ class _BlockWriter:
     def write(self) -> None:
         """A copy of the loops for each number of rows, since registers cannot be indexed."""
         b = self.b
-        in_blocks = b.sub(self.panels, b.urem(self.panels, I64(BLOCK_PANELS)))
-        for rows in range(1, BLOCK_ROWS + 1):
+        for rows, panels in enumerate(PANELS_AT_ONCE, 1):
             with b.if_then(b.icmp_signed("==", self.rows, I64(rows))):
-                self._loop(I64(0), in_blocks, BLOCK_PANELS, lambda panel, n=rows: self._block(n, panel, BLOCK_PANELS))
-                if BLOCK_PANELS > 1:
-                    self._loop(in_blocks, self.panels, 1, lambda panel, n=rows: self._block(n, panel, 1))
+                whole = b.sub(self.panels, b.urem(self.panels, I64(panels)))
+                self._loop(I64(0), whole, panels, partial(self._block, rows, panels))
+                if panels > 1:
+                    self._loop(whole, self.panels, 1, partial(self._block, rows, 1))
 
-    def _block(self, rows: int, first_panel: Any, panels: int) -> None:
+    def _block(self, rows: int, panels: int, first_panel: Any) -> None:
         b = self.b
         # With few sums, successive steps go to separate ones, so that each need not wait for the last.
         chains = -(-BUSY_SUMS // (rows * panels))
@@ -103,7 +105,7 @@ class _BlockWriter:
         for panel in range(panels):
             offset = b.add(b.mul(b.add(first_panel, I64(panel)), self.panel_bytes), b.mul(step, self.step_bytes))
             addresses.append(b.gep(self.matrix, [offset]))
-            progress = b.add(b.mul(first_panel, self.steps), b.add(b.mul(step, I64(panels)), I64(panel)))
+            progress = b.add(b.mul(b.add(first_panel, I64(panel)), self.steps), step)
             self._prefetch(b.gep(self.ahead, [b.mul(progress, self.ahead_bytes)]))
         depths = 2 if self.form is Form.BFLOAT16_PAIRS else 1
         for depth in range(depths):

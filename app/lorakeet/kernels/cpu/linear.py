@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32
 
-from lorakeet.kernels.cpu.block import BLOCK_PANELS, BLOCK_ROWS
+from lorakeet.kernels.cpu.block import BLOCK_ROWS, PANELS_AT_ONCE
 from lorakeet.kernels.cpu.native import Bytes, Floats, as_pointer, call, is_null, kernel
 from lorakeet.kernels.cpu.numerics import ONE, ZERO, Form, add, copy, item_size, largest, scale_by, write
 from lorakeet.kernels.cpu.structs import Batch, Product, entry_at, span_at, tile_at
 from lorakeet.kernels.layout import MAX_RANK, PANEL
 
 GROUP_BYTES = 96 << 10  # of a matrix that all rows meet before the next part: it and the next fit a level 2 cache
-STREAM_AHEAD_BYTES = 2048
+STREAM_AHEAD_BYTES = 1024
 
 
 class Multiply(NamedTuple):
@@ -21,14 +21,16 @@ class Multiply(NamedTuple):
     x: Floats  # product.x, or for the DOT forms its narrow copy
     x_stride: int
     x_scales: Floats  # by row, for INT8_DOT
-    task_panels: int
+    task_panels: int  # a power of two
 
 
 def multiply_base(op: Multiply, task: int, scratch: Floats) -> None:
     """y = W x, for all rows and a few panels of columns."""
     weight, rows, y_stride = op.product.weight, int(op.batch.counts[0]), op.product.y_stride
-    first = task * op.task_panels * PANEL
-    width, y = min(op.task_panels * PANEL, weight.outputs - first), op.product.y + first
+    first, width = task * op.task_panels * PANEL, max(op.task_panels, _panels_at_once(rows)) * PANEL
+    if first % width:
+        return  # with so few rows, an earlier task takes these panels too
+    width, y = min(width, weight.outputs - first), op.product.y + first
     depth = weight.inputs + (weight.inputs % 2 if weight.form >= Form.BFLOAT16_PAIRS else 0)
     matrix = weight.values + first * depth * item_size(weight.form)
     _multiply(weight.multiply_block, weight.form, y, y_stride, op.x, op.x_stride, rows, matrix, depth, width, 0)
@@ -111,12 +113,15 @@ def _multiply(
     steps = depth // 2 if form >= Form.BFLOAT16_PAIRS else depth
     panel_bytes, panels, blocks = depth * PANEL * item_size(form), -(-width // PANEL), -(-rows // BLOCK_ROWS)
     step_bytes = panel_bytes // steps
-    group = max(1, GROUP_BYTES // (panel_bytes * BLOCK_PANELS)) * BLOCK_PANELS
+    streams = min(panels, _panels_at_once(rows))
+    # Panels shorter than a memory page are one stream, however many are read at once.
+    stream_ahead = STREAM_AHEAD_BYTES // streams if panel_bytes >= 4096 else STREAM_AHEAD_BYTES + streams * panel_bytes
+    group = max(1, GROUP_BYTES // (panel_bytes * streams)) * streams
     for first in range(0, panels, group):
         count, part, row = min(group, panels - first), matrix + first * panel_bytes, 0
         for block in range(blocks):
             # Only the first block of rows would wait for memory. So each fetches its share of the next group.
-            distance = STREAM_AHEAD_BYTES if blocks == 1 else count * panel_bytes * (blocks + block) // blocks
+            distance = stream_ahead if blocks == 1 else count * panel_bytes * (blocks + block) // blocks
             block_rows = (rows - row) // (blocks - block)
             call(
                 multiply_block,
@@ -124,3 +129,8 @@ def _multiply(
                 part, step_bytes, steps, panel_bytes, count, accumulate, part + distance, -(-step_bytes // blocks),
             )  # fmt: skip
             row += block_rows
+
+
+@kernel
+def _panels_at_once(rows: int) -> int:
+    return PANELS_AT_ONCE[min(rows, BLOCK_ROWS) - 1]

@@ -4,6 +4,7 @@ A thread starts on its own share of a phase's tasks, so that it reads memory in 
 others'. No phase waits for a thread, only for tasks: one that the system runs late, or not at all, delays nobody.
 """
 
+import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from enum import IntEnum
@@ -59,15 +60,15 @@ class Team:
             for phase, struct in zip(phases, structs, strict=True)
         ])  # fmt: skip
         scratch = torch.empty(self._threads, -(-max(phase.scratch for phase in phases) // 64) * 64)
-        scratch_addresses, live = [row.data_ptr() for row in scratch], counts.numpy()
+        scratch_addresses, live = [row.data_ptr() for row in scratch], counts.numpy().data
+        table_address, counters_type = table.ctypes.data, ctypes.c_int64 * ((1 + len(table) * self._threads) * LINE)
 
-        def replay(_keep_alive: object = (phases, structs, scratch)) -> None:
+        def replay(_keep_alive: object = (table, structs, scratch)) -> None:
             # A late thread may still hold the last replay's counters and sizes. It finds every task taken.
-            counters = np.zeros((1 + len(table) * self._threads) * LINE, np.int64)
-            rows, tiles = int(live[0]), int(live[-1])
+            counters, rows, tiles = counters_type(), live[0], live[-1]
 
             def work(thread: int) -> None:
-                arguments = (table.ctypes.data, len(table), counters.ctypes.data, rows, tiles, self._threads, thread)
+                arguments = (table_address, len(phases), ctypes.addressof(counters), rows, tiles, self._threads, thread)
                 self._work_through(*arguments, scratch_addresses[thread])
 
             for queue in self._queues:
