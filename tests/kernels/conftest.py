@@ -7,6 +7,8 @@ from functools import cache, partial
 import pytest
 import torch
 
+from lorakeet.kernels.cpu.backend import CpuKernels
+from lorakeet.kernels.cpu.numerics import Form
 from lorakeet.kernels.interface import Attention, Embedding, Linear, Norm, Span
 from lorakeet.kernels.layout import PAGE, PANEL, AdapterPool, Entry, Rows, Shape, Tile, padded, write_panels
 from lorakeet.kernels.reference import ReferenceKernels
@@ -31,8 +33,6 @@ def triton_kernels(dtype):
 
 
 def cpu_kernels(dtype, **options):
-    from lorakeet.kernels.cpu.backend import CpuKernels
-
     return CpuKernels(dtype, threads=2, **options)
 
 
@@ -43,8 +43,8 @@ BACKENDS = {
     "triton-bfloat16": (lambda: triton_kernels(torch.bfloat16), 5e-2),
     "cpu-float32": (lambda: cpu_kernels(torch.float32), 2e-5),
     "cpu-float16": (lambda: cpu_kernels(torch.float16), 2e-3),
-    "cpu-bfloat16": (lambda: cpu_kernels(torch.bfloat16, bfloat16_dot=False), 2e-2),
-    "cpu-bfloat16-dot": (lambda: cpu_kernels(torch.bfloat16, bfloat16_dot=True), 3e-2),
+    "cpu-bfloat16": (lambda: cpu_kernels(torch.bfloat16, bfloat16_form=Form.BFLOAT16), 2e-2),
+    "cpu-bfloat16-as-int16": (lambda: cpu_kernels(torch.bfloat16, bfloat16_form=Form.INT16), 2e-2),
     "cpu-int8": (lambda: cpu_kernels(torch.float32, quantize=True), 6e-2),
 }
 

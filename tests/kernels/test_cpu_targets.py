@@ -13,12 +13,12 @@ from lorakeet.kernels.cpu.block import block_function
 from lorakeet.kernels.cpu.numerics import Form
 print(block_function(Form[sys.argv[1]])._library.get_asm_str())
 """
-AVX512 = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni,+avx512bf16"
+AVX512 = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba compiles only for the host's architecture")
-@pytest.mark.parametrize(("form", "instruction"), [("BFLOAT16_DOT", "vdpbf16ps"), ("INT8_DOT", "vpdpwssd")])
-def test_a_dot_form_compiles_to_its_avx512_instruction(form, instruction, tmp_path):
+@pytest.mark.parametrize(("form", "instruction"), [("FLOAT32", "vfmadd"), ("INT16", "vpdpwssd")])
+def test_a_form_compiles_to_its_avx512_instruction(form, instruction, tmp_path):
     target = {"NUMBA_CPU_NAME": "znver5", "NUMBA_CPU_FEATURES": AVX512, "XDG_CACHE_HOME": str(tmp_path)}
     command = [sys.executable, "-c", SHOW_ASSEMBLY, form]
     assembly = subprocess.run(command, env=os.environ | target, capture_output=True, text=True, check=True).stdout

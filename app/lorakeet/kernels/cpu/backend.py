@@ -10,15 +10,14 @@ from torch import Tensor
 from lorakeet.kernels.cpu import attention as attention_kernels
 from lorakeet.kernels.cpu import linear as linear_kernels
 from lorakeet.kernels.cpu import rowwise, sampler
-from lorakeet.kernels.cpu.block import HAS_BFLOAT16_DOT, PANELS_AT_ONCE, block_function
+from lorakeet.kernels.cpu.block import FASTEST_BFLOAT16, PANELS_AT_ONCE, block_function
 from lorakeet.kernels.cpu.numerics import Form
-from lorakeet.kernels.cpu.packing import Packer
+from lorakeet.kernels.cpu.packing import STORED_TYPES, Packer
 from lorakeet.kernels.cpu.structs import Batch, Matrix, Normalization, Product
 from lorakeet.kernels.cpu.team import Per, Phase, Team
 from lorakeet.kernels.interface import Attention, Buffers, Embedding, Linear, Norm, Span, Weight
 from lorakeet.kernels.layout import MAX_RANK, PAGE, PANEL, AdapterPool, Rows, SamplerRows, padded
 
-FORMS = {torch.float32: Form.FLOAT32, torch.bfloat16: Form.BFLOAT16, torch.float16: Form.FLOAT16}
 NO_PRODUCT = Product(Matrix(None, None, 0, 0, 0, 0), None, None, 0, None, 0, None, 0, None, 0)
 NO_NORM = Normalization(None, None, 0, 0, False)
 
@@ -31,21 +30,18 @@ class CpuKernels:
     fixed_shapes = False
 
     def __init__(
-        self, dtype: torch.dtype, threads: int, quantize: bool = False, bfloat16_dot: bool = HAS_BFLOAT16_DOT
+        self, dtype: torch.dtype, threads: int, quantize: bool = False, bfloat16_form: Form = FASTEST_BFLOAT16
     ) -> None:
         self.dtype, self._quantize = dtype, quantize
-        self._form = self._weight_form = FORMS[dtype]
-        if dtype == torch.bfloat16:
-            self._weight_form = Form.BFLOAT16_DOT if bfloat16_dot else Form.BFLOAT16_PAIRS
+        self._form = Form(STORED_TYPES.index(dtype))
+        self._weight_form = bfloat16_form if dtype == torch.bfloat16 else self._form
         self._packer, self._team, self._threads = Packer(), Team(threads), threads
         self._narrow_buffers = cache(lambda rows, inputs: (torch.zeros(rows, padded(inputs) // 2), torch.zeros(rows)))
         self._phases: list[Phase] = []
         self._counts = torch.zeros(2, dtype=torch.int32)
 
     def pack(self, weight: Tensor, *, exact: bool = False) -> Weight:
-        if self._quantize and not exact:
-            return self._packer.pack(weight, Form.INT8_DOT, torch.int8)
-        return self._packer.pack(weight, self._weight_form, self.dtype)
+        return self._packer.pack(weight, Form.INT8 if self._quantize and not exact else self._weight_form)
 
     def buffers(self, rows: int, inputs: int, spans: tuple[Span, ...], *, logits: bool = False) -> Buffers:
         # The spare panel keeps rows from lying a power of two apart, where they would crowd the same cache sets.
@@ -76,7 +72,7 @@ class CpuKernels:
 
     def multiply(self, rows: Rows, pool: AdapterPool, linear: Linear) -> None:
         weight, x, x_scales = linear.weight, linear.buffers.x, None
-        if narrow := self._matrix(weight).form in (Form.BFLOAT16_DOT, Form.INT8_DOT):
+        if narrow := self._matrix(weight).form >= Form.INT16:
             x, x_scales = self._narrow_buffers(len(x), weight.inputs)
         panels = padded(weight.outputs) // PANEL
         # Small tasks even out the threads' ends; larger ones read x less often.
@@ -148,7 +144,7 @@ class CpuKernels:
         )
 
     def _matrix(self, weight: Weight) -> Matrix:
-        form = self._weight_form if weight.scales is None else Form.INT8_DOT
+        form = Form.INT8 if weight.values.dtype == torch.int8 else self._weight_form
         return Matrix(weight.values, weight.scales, form, block_function(form).address, weight.outputs, weight.inputs)
 
     def _product(self, linear: Linear) -> Product:

@@ -20,7 +20,7 @@ from lorakeet.kernels.cpu.numerics import Form
 from lorakeet.kernels.layout import PANEL
 
 _FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
-HAS_BFLOAT16_DOT = "+avx512bf16" in _FEATURES
+FASTEST_BFLOAT16 = Form.INT16 if "+avx2" in _FEATURES else Form.BFLOAT16
 # For 1, 2, ... rows: as many panels as fit in the registers. Few rows wait on memory, which several streams read faster.
 PANELS_AT_ONCE = (4, 4, 4, 4, 2, 2, 2, 2) if "+avx512f" in _FEATURES else (4, 2, 1, 1, 1, 1)
 BLOCK_ROWS = len(PANELS_AT_ONCE)
@@ -37,7 +37,7 @@ def block_function(form: Form) -> Any:
     def multiply_block(
         out: Floats,
         out_stride: int,
-        x: Floats,  # in the DOT forms, each 32 bits hold a pair
+        x: Floats,  # in the integer forms, each 32 bits hold a pair
         x_stride: int,
         rows: int,  # 1 to BLOCK_ROWS
         matrix: Bytes,
@@ -69,7 +69,7 @@ class _BlockWriter:
         self.b, self.form = builder, form
         self.out, self.out_stride, self.x, self.x_stride, self.rows, self.matrix, *rest = arguments
         self.step_bytes, self.steps, self.panel_bytes, self.panels, self.accumulate, self.ahead, self.ahead_bytes = rest
-        self.sum_type = WORDS if form is Form.INT8_DOT else LANES
+        self.sum_type = WORDS if form >= Form.INT16 else LANES
 
     def write(self) -> None:
         """A copy of the loops for each number of rows, since registers cannot be indexed."""
@@ -101,24 +101,20 @@ class _BlockWriter:
             self._store([b.load(chain[row, panel]) for chain in sums], row, b.add(first_panel, I64(panel)))
 
     def _step(self, sums: dict[tuple[int, int], Any], xs: list[Any], first_panel: Any, panels: int, step: Any) -> None:
-        b, addresses = self.b, []
+        b, weights = self.b, []
         for panel in range(panels):
             offset = b.add(b.mul(b.add(first_panel, I64(panel)), self.panel_bytes), b.mul(step, self.step_bytes))
-            addresses.append(b.gep(self.matrix, [offset]))
+            weights.append(self._load_weights(b.gep(self.matrix, [offset])))
             progress = b.add(b.mul(b.add(first_panel, I64(panel)), self.steps), step)
             self._prefetch(b.gep(self.ahead, [b.mul(progress, self.ahead_bytes)]))
-        depths = 2 if self.form is Form.BFLOAT16_PAIRS else 1
-        for depth in range(depths):
-            weights = [self._load_weights(address, depth) for address in addresses]
-            for row, x_row in enumerate(xs):
-                value = b.load(b.gep(x_row, [b.add(b.mul(step, I64(depths)), I64(depth))]))
-                x = self._shuffle(b.insert_element(LANES(None), value, I32(0)), [0] * PANEL)
-                for panel in range(panels):
-                    b.store(self._multiply_add(b.load(sums[row, panel]), x, weights[panel]), sums[row, panel])
-            # No load may move across this. Loading early would take registers that the sums need.
-            b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+        for row, x_row in enumerate(xs):
+            x = self._shuffle(b.insert_element(LANES(None), b.load(b.gep(x_row, [step])), I32(0)), [0] * PANEL)
+            for panel in range(panels):
+                b.store(self._multiply_add(b.load(sums[row, panel]), x, weights[panel]), sums[row, panel])
+        # No load may move across this. Loading early would take registers that the sums need.
+        b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
-    def _load_weights(self, address: Any, depth: int) -> Any:
+    def _load_weights(self, address: Any) -> Any:
         b = self.b
 
         def load(element: Any, count: int = PANEL) -> Any:
@@ -129,31 +125,21 @@ class _BlockWriter:
                 return load(ir.FloatType())
             case Form.FLOAT16:
                 return b.fpext(load(ir.HalfType()), LANES)
-            case Form.BFLOAT16:
-                return self._widen_pairs(b.zext(load(I16), WORDS))[0]
-            case Form.BFLOAT16_PAIRS:
-                return self._widen_pairs(load(I32))[depth]
-            case Form.BFLOAT16_DOT:
-                return load(I32)
-            case Form.INT8_DOT:
+            case Form.BFLOAT16:  # the top half of a float32
+                return b.bitcast(b.shl(b.zext(load(I16), WORDS), WORDS([16] * PANEL)), LANES)
+            case Form.INT16:
+                return load(I16, 2 * PANEL)
+            case Form.INT8:
                 return load(I8, 2 * PANEL)
 
     def _multiply_add(self, total: Any, x: Any, weights: Any) -> Any:
         b = self.b
-        if self.form is Form.INT8_DOT:  # the pattern that becomes pmaddwd
+        if self.sum_type is WORDS:  # the pattern that becomes pmaddwd, or vpdpwssd
             wide = ir.VectorType(I32, 2 * PANEL)
             products = b.mul(b.sext(b.bitcast(x, ir.VectorType(I16, 2 * PANEL)), wide), b.sext(weights, wide))
             even, odd = (self._shuffle(products, list(range(start, 2 * PANEL, 2))) for start in (0, 1))
             return b.add(total, b.add(even, odd))
-        if self.form is not Form.BFLOAT16_DOT:
-            return self._call(f"llvm.fmuladd.v{PANEL}f32", LANES, x, weights, total)
-        if HAS_BFLOAT16_DOT:
-            pairs = [b.bitcast(each, ir.VectorType(_BFloat16(), 2 * PANEL)) for each in (weights, x)]
-            return self._call("llvm.x86.avx512bf16.dpbf16ps.512", LANES, total, *pairs)
-        # What that instruction does, so that the code around it can be tested anywhere.
-        for halves in zip(self._widen_pairs(b.bitcast(x, WORDS)), self._widen_pairs(weights), strict=True):
-            total = b.fadd(total, b.fmul(*halves))
-        return total
+        return self._call(f"llvm.fmuladd.v{PANEL}f32", LANES, x, weights, total)
 
     def _store(self, sums: list[Any], row: int, panel: Any) -> None:
         b = self.b
@@ -167,11 +153,6 @@ class _BlockWriter:
                 b.store(b.fadd(b.load(address, align=4), total), address, align=4)
             with replacing:
                 b.store(total, address, align=4)
-
-    def _widen_pairs(self, words: Any) -> list[Any]:
-        """A bfloat16 is the top half of a float32."""
-        low, high = self.b.shl(words, WORDS([16] * PANEL)), self.b.and_(words, WORDS([-65536] * PANEL))
-        return [self.b.bitcast(low, LANES), self.b.bitcast(high, LANES)]
 
     def _opaque(self, pointer: Any) -> Any:
         """The same pointer in a register of its own. The compiler would work it out again at every step."""
@@ -191,10 +172,3 @@ class _BlockWriter:
     def _loop(self, start: Any, stop: Any, stride: int, body: Callable[..., None]) -> None:
         with cgutils.for_range_slice(self.b, start, stop, I64(stride)) as (index, _):
             body(index)
-
-
-class _BFloat16(ir.HalfType):  # type: ignore[misc]
-    """llvmlite has no name for LLVM's bfloat."""
-
-    def __str__(self) -> str:
-        return "bfloat"

@@ -7,7 +7,18 @@ from numpy import float32
 
 from lorakeet.kernels.cpu.block import BLOCK_ROWS, PANELS_AT_ONCE
 from lorakeet.kernels.cpu.native import Bytes, Floats, as_pointer, call, is_null, kernel
-from lorakeet.kernels.cpu.numerics import ONE, ZERO, Form, add, copy, item_size, largest, scale_by, write
+from lorakeet.kernels.cpu.numerics import (
+    INTEGER_LENGTH,
+    ONE,
+    ZERO,
+    Form,
+    add,
+    copy,
+    item_size,
+    largest,
+    scale_by,
+    write,
+)
 from lorakeet.kernels.cpu.structs import Batch, Product, entry_at, span_at, tile_at
 from lorakeet.kernels.layout import MAX_RANK, PANEL
 
@@ -18,9 +29,9 @@ STREAM_AHEAD_BYTES = 1024
 class Multiply(NamedTuple):
     batch: Batch
     product: Product
-    x: Floats  # product.x, or for the DOT forms its narrow copy
+    x: Floats  # product.x, or for the integer forms its narrow copy
     x_stride: int
-    x_scales: Floats  # by row, for INT8_DOT
+    x_scales: Floats  # by row, for integers
     task_panels: int  # a power of two
 
 
@@ -31,10 +42,10 @@ def multiply_base(op: Multiply, task: int, scratch: Floats) -> None:
     if first % width:
         return  # with so few rows, an earlier task takes these panels too
     width, y = min(width, weight.outputs - first), op.product.y + first
-    depth = weight.inputs + (weight.inputs % 2 if weight.form >= Form.BFLOAT16_PAIRS else 0)
+    depth = weight.inputs + (weight.inputs % 2 if weight.form >= Form.INT16 else 0)
     matrix = weight.values + first * depth * item_size(weight.form)
     _multiply(weight.multiply_block, weight.form, y, y_stride, op.x, op.x_stride, rows, matrix, depth, width, 0)
-    if weight.form == Form.INT8_DOT:
+    if not is_null(weight.scales):
         scales = weight.scales + first
         for row in range(rows):
             out, row_scale = y + row * y_stride, op.x_scales[row]
@@ -59,19 +70,18 @@ def multiply_adapter(op: Multiply, task: int, scratch: Floats) -> None:
 
 
 def narrow(op: Multiply, row: int, scratch: Floats) -> None:
-    """One row of x in 16 bits, for the DOT forms."""
+    """One row of x as int16, for the integer forms."""
     inputs, x = op.product.weight.inputs, op.product.x + row * op.product.x_stride
     target = op.x + row * op.x_stride
-    if op.product.weight.form == Form.BFLOAT16_DOT:
-        write(Form.BFLOAT16.value, as_pointer(target, np.int8), 1, x, inputs)
-        return
-    total = ZERO
     for index in range(inputs):
         scratch[index] = abs(x[index])
-        total += scratch[index]
-    # Each value must fit 16 bits, and their sum times the largest weight must fit 32. A NaN lives on in the scale.
-    scale = max(largest(scratch, inputs) / float32(32767), total * float32(127 / 2e9), float32(1e-30))
-    op.x_scales[row], inverse, values = scale + total * ZERO, ONE / scale, as_pointer(target, np.int16)
+    peak, squares = max(largest(scratch, inputs), float32(1e-30)), ZERO
+    inverse_peak = ONE / peak
+    for index in range(inputs):
+        squares += (x[index] * inverse_peak) ** 2
+    scale = peak * max(np.sqrt(squares) / float32(INTEGER_LENGTH), float32(1 / 32767))
+    op.x_scales[row] = scale + squares * ZERO  # so that a NaN or an infinity lives on
+    inverse, values = ONE / scale, as_pointer(target, np.int16)
     for index in range(inputs):
         values[index] = np.int32(np.rint(x[index] * inverse))
 
@@ -110,7 +120,7 @@ def _multiply(
     matrix: Bytes, depth: int, width: int, accumulate: int,
 ) -> None:  # fmt: skip
     """Any number of rows times a matrix in panels, read from memory once."""
-    steps = depth // 2 if form >= Form.BFLOAT16_PAIRS else depth
+    steps = depth // 2 if form >= Form.INT16 else depth
     panel_bytes, panels, blocks = depth * PANEL * item_size(form), -(-width // PANEL), -(-rows // BLOCK_ROWS)
     step_bytes = panel_bytes // steps
     streams = min(panels, _panels_at_once(rows))

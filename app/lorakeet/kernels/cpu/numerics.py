@@ -20,27 +20,36 @@ ERF_SERIES = tuple(map(float32, (1.061405429, -1.453152027, 1.421413741, -0.2844
 
 
 class Form(IntEnum):
-    """How a matrix is stored. In the paired forms, each column's values at depths 2k and 2k + 1 are neighbours."""
+    """How a matrix is stored.
+
+    The integer forms are for instructions that multiply pairs of 16-bit values. Each column has a scale, and its
+    values at depths 2k and 2k + 1 are neighbours. x is narrowed to int16, with a scale for each row.
+    """
 
     FLOAT32 = 0
     BFLOAT16 = 1
     FLOAT16 = 2
-    BFLOAT16_PAIRS = 3  # one load gives two depths, each widened by a single shift or mask
-    BFLOAT16_DOT = 4  # the same, for processors that multiply pairs: x is rounded to bfloat16 too
-    INT8_DOT = 5  # x is scaled to int16
+    INT16 = 3  # for bfloat16 weights: faster than widening them, and it rounds less than a bfloat16 product
+    INT8 = 4
+
+
+# The Euclidean length to which integer columns and rows are scaled. No sum of their products can then pass 2^31.
+INTEGER_LENGTH = 46000
 
 
 @kernel
 def item_size(form: int) -> int:
-    return 4 if form == Form.FLOAT32 else 1 if form == Form.INT8_DOT else 2
+    return 4 if form == Form.FLOAT32 else 1 if form == Form.INT8 else 2
 
 
 @kernel
 def read(form: int, values: Bytes, index: int) -> Float:
     if form == Form.FLOAT32:
         return as_pointer(values, float32)[index]
-    if form == Form.INT8_DOT:
+    if form == Form.INT8:
         return float32(values[index])
+    if form == Form.INT16:
+        return float32(as_pointer(values, np.int16)[index])
     bits = as_pointer(values, np.uint16)[index]
     return _from_float16(bits) if form == Form.FLOAT16 else _from_bits(np.int32(bits << 16))
 

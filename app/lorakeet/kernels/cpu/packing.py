@@ -5,10 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorakeet.kernels.cpu.numerics import Form
+from lorakeet.kernels.cpu.numerics import INTEGER_LENGTH, Form
 from lorakeet.kernels.interface import Weight
 from lorakeet.kernels.layout import PANEL, padded, write_panels
 
+STORED_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int16, torch.int8)  # by Form
 SLAB_BYTES = 256 << 20
 CACHE_LINE = 64
 ROWS_AT_ONCE = 256 * PANEL  # bounds the temporary copies of a large matrix
@@ -18,18 +19,18 @@ class Packer:
     def __init__(self) -> None:
         self._slab = torch.empty(0, dtype=torch.uint8)
 
-    def pack(self, weight: Tensor, form: Form, dtype: torch.dtype) -> Weight:
-        (outputs, inputs), paired = weight.shape, form >= Form.BFLOAT16_PAIRS
+    def pack(self, weight: Tensor, form: Form) -> Weight:
+        (outputs, inputs), dtype, paired = weight.shape, STORED_TYPES[form], form >= Form.INT16
         depth = inputs + inputs % 2 if paired else inputs
         values = self._allocate(padded(outputs) * depth * dtype.itemsize).view(dtype)
-        scales = torch.empty(outputs) if form is Form.INT8_DOT else None
+        scales = None if dtype.is_floating_point else torch.empty(outputs)
         for start in range(0, outputs, ROWS_AT_ONCE):
             part = weight[start : start + ROWS_AT_ONCE]
             target = values[start * depth : (start + padded(len(part))) * depth]
             if scales is not None:
-                part, scales[start : start + len(part)] = _quantize(part.float())
+                part, scales[start : start + len(part)] = _scale_to_integers(part.float(), dtype)
             if paired:  # a pair moves as one integer of twice the width
-                pair = torch.int16 if scales is not None else torch.int32
+                pair = torch.int16 if dtype == torch.int8 else torch.int32
                 part, target = F.pad(part.to(dtype), (0, inputs % 2)).contiguous().view(pair), target.view(pair)
             write_panels(part, target)
         return Weight(values, outputs, inputs, scales)
@@ -43,6 +44,7 @@ class Packer:
         return taken
 
 
-def _quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    scales = weight.abs().amax(1).clamp(min=1e-30) / 127
-    return (weight / scales[:, None]).round(), scales
+def _scale_to_integers(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    scales = (weight.abs().amax(1) / torch.iinfo(dtype).max).clamp(min=1e-30)
+    scales = scales.maximum(torch.linalg.vector_norm(weight, dim=1) / INTEGER_LENGTH)
+    return (weight / scales[:, None]).round_(), scales

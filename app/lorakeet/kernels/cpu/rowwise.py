@@ -147,7 +147,7 @@ def _read_pooled_row(batch: Batch, target: Floats, offset: int, depth: int, row:
 @kernel
 def _read_column(matrix: Matrix, target: Floats, column: int) -> None:
     """A table is packed as the head that may share it, so that its rows are columns."""
-    paired = int(matrix.form >= Form.BFLOAT16_PAIRS)
+    paired = int(matrix.form >= Form.INT16)
     steps, scale = matrix.inputs + paired >> paired, ONE if is_null(matrix.scales) else matrix.scales[column]
     for depth in range(matrix.inputs):
         place = (column // PANEL * steps + (depth >> paired)) * PANEL + column % PANEL
