@@ -16,6 +16,7 @@ from lorakeet.cli import app
 from lorakeet.cli.sources import adapter_files, default_name
 from support.adapters import upload
 from support.models import save_tiny_model
+from support.server import running_server
 
 
 def lorakeet(*args, status=0, stdin=None):
@@ -155,6 +156,12 @@ def test_verify_passes_and_leaves_nothing_behind(server, tiny):
 def test_verify_fails_when_the_server_has_another_adapter(server, tiny):
     push(tiny.second)
     assert largest_difference(lorakeet("verify", tiny.first, "--name", "second", status=1)) > 0.1
+
+
+def test_verify_holds_a_16_bit_server_to_pefts_own_error(tiny):
+    with running_server(tiny.base, "--dtype", "bfloat16") as server:
+        assert largest_difference(lorakeet("verify", tiny.first, "--url", server.url)) > 1e-3
+        lorakeet("verify", tiny.first, "--url", server.url, "--tolerance", 1e-3, status=1)
 
 
 def test_verify_explains_a_base_that_transformers_lacks(server, tiny, tmp_path):

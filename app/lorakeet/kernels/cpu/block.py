@@ -21,7 +21,7 @@ from lorakeet.kernels.layout import PANEL
 
 _FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
 FASTEST_BFLOAT16 = Form.INT16 if "+avx2" in _FEATURES else Form.BFLOAT16
-# For 1, 2, ... rows: as many panels as fit in the registers. Few rows wait on memory, which several streams read faster.
+# For 1, 2, ... rows, the panels that fit in the registers. Few rows wait on memory, which several streams read faster.
 PANELS_AT_ONCE = (4, 4, 4, 4, 2, 2, 2, 2) if "+avx512f" in _FEATURES else (4, 2, 1, 1, 1, 1)
 BLOCK_ROWS = len(PANELS_AT_ONCE)
 BUSY_SUMS = 8 if "+avx512f" in _FEATURES else 4  # independent sums that keep the multipliers from waiting

@@ -17,7 +17,6 @@ from lorakeet.kernels.cpu.numerics import (
     item_size,
     largest,
     scale_by,
-    write,
 )
 from lorakeet.kernels.cpu.structs import Batch, Product, entry_at, span_at, tile_at
 from lorakeet.kernels.layout import MAX_RANK, PANEL
