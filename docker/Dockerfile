@@ -44,6 +44,7 @@ ENV LORAKEET_HOST=0.0.0.0 \
     HF_HOME=/data/cache/huggingface \
     TRITON_CACHE_DIR=/data/cache/triton \
     XDG_CACHE_HOME=/data/cache \
+    TMPDIR=/data \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 USER 1000:1000

@@ -49,7 +49,7 @@ def test_versions(server, plain):
     assert served_logprobs(server, f"Bard@{old}") == expected_logprobs(first)
 
     assert server.http.post("/adapters/Bard/activate", json={"version": "0" * 16}).status_code == 404
-    assert server.http.post("/adapters/Bard/activate", json={"version": old}).json()["version"] == old
+    assert server.http.post("/adapters/Bard/activate", content=f'{{"version": "{old}"}}').json()["version"] == old
     assert served_logprobs(server, "Bard") == expected_logprobs(first)
     assert server.http.delete(f"/adapters/Bard@{old}").status_code == 409
 

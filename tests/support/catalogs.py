@@ -167,9 +167,8 @@ class SharedStoreTests:
             try:
                 assert [await current(other, "held") for _ in range(3)] == [held] * 3
                 attempts = (other.lease("cold"), add(other, "new", plain[2][0]), other.delete("held"), other.list())
-                *failures, listed = await asyncio.gather(*attempts, return_exceptions=True)
-                assert [type(failure) for failure in failures] == [UnavailableError] * 3
-                assert [(item.version, item.error) for item in listed] == [(held, None)]
+                failures = await asyncio.gather(*attempts, return_exceptions=True)
+                assert [type(failure) for failure in failures] == [UnavailableError] * 4
             finally:
                 outage(False)
             assert await current(other, "cold") == cold

@@ -50,6 +50,7 @@ class Catalog:
         self._scratch = Scratch()
         self._preloaded = Preloaded()
         self._threads = ThreadPoolExecutor(16, "adapter-store")
+        self._listers = ThreadPoolExecutor(LIST_THREADS, "adapter-list")  # so that no listing holds up a load
         self._converters = ThreadPoolExecutor(2, "adapter-convert")  # few, to bound the memory of uploads
         self._cache = Cache(store, checkpoint, self._scratch.path, cache_bytes, self._threads, on_deleted)
         self._names = Names(store, self._cache.track_names)
@@ -86,7 +87,7 @@ class Catalog:
 
     async def close(self) -> None:
         self._names.close()
-        for threads in (self._threads, self._converters):
+        for threads in (self._threads, self._listers, self._converters):
             threads.shutdown(wait=False, cancel_futures=True)
         await asyncio.to_thread(self._scratch.close)
 
@@ -112,7 +113,8 @@ class Catalog:
 
     async def list(self) -> list[Description]:
         stored = [item for item in await self._names.look_at_all() if item.name not in self._preloaded]
-        shares = (self._run(self._describe_all, stored[start::LIST_THREADS]) for start in range(LIST_THREADS))
+        describe_all = partial(asyncio.get_running_loop().run_in_executor, self._listers, self._describe_all)
+        shares = (describe_all(stored[start::LIST_THREADS]) for start in range(LIST_THREADS))
         descriptions = [description for share in await asyncio.gather(*shares) for description in share]
         descriptions += [self._preloaded.describe(name, None) for name in self._preloaded.files]
         return sorted(descriptions, key=lambda description: description.name)

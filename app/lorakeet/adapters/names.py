@@ -64,13 +64,8 @@ class Names:
         return history
 
     async def look_at_all(self) -> list[History]:
-        """Falls back on the names that this server has used, while the store is down."""
         started = time.monotonic()
-        try:
-            histories = await self._ask(self._store.histories, LOOK_AT_ALL_SECONDS)
-        except UnavailableError as error:
-            self._report(error)
-            return [view.history for view in self._views.values()]
+        histories = await self._ask(self._store.histories, LOOK_AT_ALL_SECONDS)
         for name in list(self._views):
             self._see(histories.get(name, History(name)), started, started)
         return [history for history in histories.values() if history.current]

@@ -41,7 +41,8 @@ class Preloaded:
 
     def check_writable(self, name: str) -> None:
         if name in self:
-            raise ConflictError(f"{name!r} is preloaded, and so read-only. Use another name.", "name")
+            reason = self.refusals.get(name, f"{name!r} is preloaded, and so read-only.")
+            raise ConflictError(f"{reason} Use another name, or take that folder out of --preload.", "name")
 
 
 def preload_adapters(root: Path, scratch: Path, checkpoint: Checkpoint, max_bytes: int) -> Preloaded:

@@ -77,6 +77,13 @@ class Storage:
 class FolderStorage(Storage):
     """Gives a folder the guarantees of a bucket."""
 
+    def files(self, folder: str, nested: bool = False) -> dict[str, int]:
+        # A file that is replaced during a listing can be missed together with its successor.
+        found = super().files(folder, nested)
+        while not nested and (again := super().files(folder)) != found:
+            found = again
+        return found
+
     @reaching_store()
     def get(self, name: str, target: Path) -> None:
         _link_or_copy(Path(self._path(name)), target)

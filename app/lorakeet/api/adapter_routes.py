@@ -3,11 +3,15 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel
 
 from lorakeet.adapters.catalog import Catalog, Description
 from lorakeet.adapters.store import NAME
+from lorakeet.api.bodies import read_body
+from lorakeet.api.documentation import takes
 from lorakeet.api.multipart import read_form
+from lorakeet.api.requests import Activation
+from lorakeet.settings import Settings
 
 # The catalog checks names, and words the refusal.
 Name = Annotated[str, Path(examples=["bard"], json_schema_extra={"pattern": f"^{NAME.pattern}$"})]
@@ -43,16 +47,10 @@ class AdapterList(BaseModel):
     adapters: list[Description]
 
 
-class Activation(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    version: str = Field(description="One of the adapter's `versions`.")
-
-
-def adapter_router(catalog: Catalog, max_upload_bytes: int) -> APIRouter:
+def adapter_router(catalog: Catalog, settings: Settings) -> APIRouter:
     router = APIRouter(prefix="/adapters", tags=["Adapters"])
 
-    @router.get("")
+    @router.get("", responses=_refusals(503))
     async def list_adapters() -> AdapterList:
         """Every adapter, by name, with its current version."""
         return AdapterList(adapters=await catalog.list())
@@ -62,7 +60,7 @@ def adapter_router(catalog: Catalog, max_upload_bytes: int) -> APIRouter:
         """Answers once the adapter is durable and usable. A name that exists gains a version, which becomes current."""
         catalog.check_writable(name)
         async with catalog.workspace() as folder:
-            form = await read_form(request, folder, max_upload_bytes)
+            form = await read_form(request, folder, settings.max_upload)
             return await catalog.add(name, form.files, form.alpha)
 
     @router.get("/{name}", responses=_refusals(404, 503))
@@ -70,9 +68,10 @@ def adapter_router(catalog: Catalog, max_upload_bytes: int) -> APIRouter:
         """The current version, or the one named."""
         return await catalog.describe(name)
 
-    @router.post("/{name}/activate", responses=_refusals(400, 404, 409, 503))
-    async def activate_version(name: Name, activation: Activation) -> Description:
+    @router.post("/{name}/activate", openapi_extra=takes(Activation), responses=_refusals(400, 404, 409, 503))
+    async def activate_version(name: Name, request: Request) -> Description:
         """Makes an older version current. Running requests keep the version that they started with."""
+        activation = await read_body(request, Activation, settings)
         return await catalog.activate(name, activation.version)
 
     @router.delete("/{name}", status_code=204, response_class=Response, responses=_refusals(404, 409, 503))

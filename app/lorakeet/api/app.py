@@ -31,7 +31,7 @@ def build_app(generator: Generator, access: Access, watchdog: Watchdog) -> FastA
     )
     app.include_router(native_router(generator))
     app.include_router(openai_router(generator))
-    app.include_router(adapter_router(generator.catalog, generator.settings.max_upload))
+    app.include_router(adapter_router(generator.catalog, generator.settings))
     app.include_router(_operations_router(generator, watchdog))
     mount_playground(app)
     complete_openapi(app)

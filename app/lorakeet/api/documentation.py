@@ -11,6 +11,7 @@ from lorakeet.api import requests
 
 SCHEMAS = "#/components/schemas/{model}"
 BODIES = (
+    requests.Activation,
     requests.GenerateRequest,
     requests.CompletionRequest,
     requests.ChatRequest,

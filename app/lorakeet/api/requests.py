@@ -226,3 +226,7 @@ class DetokenizeRequest(Body):
     bookkeeping = ("model",)
 
     tokens: Many[int]
+
+
+class Activation(Body):
+    version: str = Field(description="One of the adapter's `versions`.")

@@ -48,7 +48,7 @@ class _HostedIngress:
 
 def build(args: dict[str, Any]) -> serve.Application:
     """`args` are the options of `lorakeet serve`. Keys come from the environment, because a config is no secret."""
-    keys = {name: os.environ.get(f"LORAKEET_{name.upper()}") for name in ("api_key", "admin_key")}
+    keys = {name: os.environ.get(f"LORAKEET_{name.upper()}") or None for name in ("api_key", "admin_key")}
     # Where the proxy listens is not known here, so the rules for a public address apply. Nobody could be shown a
     # made key, so with none given, adapters are read-only.
     keys["admin_key"] = keys["admin_key"] or secrets.token_hex(24)
