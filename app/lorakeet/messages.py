@@ -80,7 +80,8 @@ class Output(Struct, array_like=True, omit_defaults=True):
     cached_tokens: int | None = None
     queue_seconds: float | None = None
     prompt_scores: list[Score] | None = None  # one for each prompt token but the first
-    error: str | None = None  # the request's own fault, such as an adapter that overflows
+    error: str | None = None
+    server_fault: bool = False  # or else the request's own, such as an adapter that overflows
 
 
 class Stats(Struct, frozen=True, array_like=True):

@@ -60,6 +60,9 @@ class Settings(EngineSettings):
     max_schema: ByteSize = Field(ByteSize(64 << 10), gt=0, description="The largest schema, regex or set of choices.")
     max_waiting: int = Field(4096, ge=0, description="Requests that may wait behind a full batch.")
     max_choices: int = Field(128, ge=1, description="Answers to one request: n times the number of prompts.")
+    max_prompt_logprobs: int = Field(
+        1_000_000, ge=1, description="Log-probabilities of prompt tokens in one answer, alternatives included."
+    )
     max_stop_strings: int = Field(32, ge=1, description="Stop strings in one request.")
     max_stop_length: int = Field(256, ge=1, description="Characters in one stop string.")
     schema_timeout: float = Field(1, gt=0, description="CPU seconds that compiling a schema may take.")

@@ -158,3 +158,27 @@ def test_the_gateways_gauges_name_the_adapters_in_use(server):
     assert metrics["vllm:num_requests_waiting"] > 0 and metrics["vllm:kv_cache_usage_perc"] > 0
     server.wait_until_at_rest()
     assert "clerk" not in server.http.get("/metrics").text
+
+
+def test_too_many_prompt_logprobs_are_refused(guarded):
+    body = {"model": "base", "prompt": [300] * 30_000, "max_tokens": 0, "echo": True, "logprobs": 20, "n": 2}
+    response = guarded.http.post("/v1/completions", json=body)
+    assert response.status_code == 400
+    assert "1,260,000" in response.json()["error"]["message"]
+
+
+def test_clients_that_leave_while_their_schemas_wait_are_released(server):
+    def cancelled():
+        return server.metrics()["lorakeet_requests_total{outcome=cancelled}"]
+
+    before = cancelled()
+    branches = [
+        {"anyOf": [{"required": [f"k{i}{j}"], "properties": {f"k{i}{j}": {}}} for j in range(6)]} for i in range(12)
+    ]
+    for number in range(20):  # were they tried out, each would be refused instead
+        with raw_request(
+            server, "/generate", {"prompt": "a", "json_schema": {"allOf": branches, "title": str(number)}}
+        ):
+            pass
+    wait_until(lambda: cancelled() == before + 20)
+    assert server.generate(prompt="a", regex="still there")["text"] == "still there"

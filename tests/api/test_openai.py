@@ -69,11 +69,16 @@ def test_choices_differ_and_stream_the_same(client):
     assert (last.choices, last.usage, last.usage.completion_tokens) == ([], whole.usage, 36)
 
 
-def test_choices_share_the_prompts_pages(client, server):
+@pytest.mark.parametrize("scoring", [{}, {"echo": True, "logprobs": 1}])
+def test_choices_share_the_prompts_pages(client, server, scoring):
     before = server.metrics()["lorakeet_prefix_cache_hit_tokens_total"]
-    answer = client.completions.create(model="clerk", prompt=list(range(1000, 1200)), n=8, max_tokens=2)
+    prompt = list(range(1000 + len(scoring), 1200 + len(scoring)))
+    answer = client.completions.create(model="clerk", prompt=prompt, n=8, max_tokens=2, **scoring)
+    if scoring:
+        (scores,) = {tuple(choice.logprobs.token_logprobs[:-2]) for choice in answer.choices}
+        assert len(scores) == 200
     assert answer.usage.prompt_tokens == 200
-    assert server.metrics()["lorakeet_prefix_cache_hit_tokens_total"] - before >= 7 * 128
+    assert server.metrics()["lorakeet_prefix_cache_hit_tokens_total"] - before == 7 * 192
 
 
 @pytest.mark.parametrize("max_tokens", [0, 3])
@@ -175,6 +180,7 @@ def test_bookkeeping_and_idle_fields_are_accepted(client):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "messages"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"extra_body": {"chat_template_kwargs": {"continue_final_message": True}}}, "chat_template_kwargs"),
         ({"extra_body": {"temprature": 0}}, "temprature"),
     ],
 )

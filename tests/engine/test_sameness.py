@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from lorakeet.messages import Cancel
 from support.engine import LocalEngine, assert_matches_oracle, random_prompt, request
+from support.models import save_tiny_model
 
 PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # layers, keys and values, heads, tokens, padded head, float32
 OPTIONS = [
@@ -116,3 +117,12 @@ def test_the_edges_of_the_context(tiny, length, max_tokens):
     assert (len(answer.prompt_logprobs), len(answer.tokens)) == (length - 1, max_tokens)
     if length + max_tokens > 1:
         assert_matches_oracle(tiny.model, prompt, answer)
+
+
+def test_an_overflow_leaves_nothing_bad_in_the_prefix_cache(tmp_path):
+    model = save_tiny_model("gpt2", tmp_path, vocab_size=1001, tie_word_embeddings=False)
+    model.transformer.wte.weight.data[1000] = torch.inf
+    model.save_pretrained(tmp_path)
+    engine, prompt = LocalEngine(tmp_path), random_prompt(16)
+    assert "overflowed" in engine.run(request([*prompt, 1000]))[0].outputs[-1].error
+    assert_matches_oracle(model, [*prompt, 5], *engine.run(request([*prompt, 5])))

@@ -52,7 +52,7 @@ class LocalEngine:
         folder, self.checkpoint = open_checkpoint(str(model))
         self._woken = threading.Event()
         self.runner = Runner(EngineSettings(**{"dtype": "float32"} | settings), self.checkpoint, self._woken.set)
-        grammars = GrammarCompiler(folder / "tokenizer.json", self.checkpoint.spec.vocab_size, ())
+        grammars = GrammarCompiler(folder / "no tokenizer", self.checkpoint.spec.vocab_size, ())
         self.engine = Engine(self.runner, grammars, self._receive, self._woken.set)
         if runs_ahead is not None:
             self.engine.runs_ahead = runs_ahead

@@ -8,9 +8,11 @@ import asyncio
 from dataclasses import dataclass, field
 from time import monotonic
 
+from msgspec.structs import replace
+
 from lorakeet.api.metrics import Metrics
 from lorakeet.engine.client import EngineClient
-from lorakeet.errors import InvalidInputError, LorakeetError
+from lorakeet.errors import InvalidInputError, LorakeetError, UnavailableError
 from lorakeet.messages import Generate, Output, Score
 from lorakeet.text.incremental import Detokenizer, StopScanner
 
@@ -34,6 +36,7 @@ class Choice:
         self.finish_reason: str | None = None
         self.completion_tokens = self.cached_tokens = 0
         self.prompt_scores: list[Score] = []
+        self.followers: list[Choice] = []  # choices that wait for this one to score their prompt, and then share it
         self._generation, self._metrics = generation, generation.metrics
         self._detokenizer = detokenizer
         self._scanner = StopScanner(stops) if stops else None
@@ -41,8 +44,8 @@ class Choice:
         self._announced = self._open = False
         self._heard_at = 0.0
 
-    def submit(self) -> None:
-        self._generation.engine.submit(self.request, self)
+    def submit(self, request: Generate) -> None:
+        self._generation.engine.submit(request, self)
         self._open = True
         self._metrics.count_open(self._generation.adapter_name, started=False, change=1)
 
@@ -52,7 +55,7 @@ class Choice:
 
     def on_output(self, output: Output) -> None:
         if output.error is not None:
-            self.on_failure(InvalidInputError(output.error))
+            self.on_failure((UnavailableError if output.server_fault else InvalidInputError)(output.error))
             return
         now, token, reason, delta = monotonic(), output.token, output.finish_reason, self._delta
         if self._heard_at:
@@ -96,7 +99,10 @@ class Choice:
 
     def _begin(self, output: Output, now: float) -> None:
         self.cached_tokens = output.cached_tokens or 0
-        self.prompt_scores = output.prompt_scores or []
+        self.prompt_scores = output.prompt_scores or self.prompt_scores
+        for follower in self.followers:
+            follower.prompt_scores = self.prompt_scores
+            follower.submit(replace(follower.request, prompt_logprobs=None))
         self._metrics.prompt_tokens += len(self.request.prompt)
         self._metrics.cached_tokens += self.cached_tokens
         self._metrics.first_token.observe(now - self._generation.arrived_at)
@@ -123,7 +129,10 @@ class Generation:
     def add(self, choice: Choice) -> None:
         self.choices.append(choice)
         self.unfinished += 1
-        choice.submit()
+        if (place := choice.request.sampling.choice) and choice.request.prompt_logprobs is not None:
+            self.choices[-1 - place].followers.append(choice)
+        else:
+            choice.submit(choice.request)
 
     def woken(self) -> asyncio.Future[None]:
         self._waiter = self._loop.create_future()

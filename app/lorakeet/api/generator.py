@@ -86,6 +86,7 @@ class Generator:
         try:
             prompts = await self._encode_prompts(job.prompts)
             lengths = [self._new_tokens(job, len(prompt)) for prompt in prompts]
+            self._check_scoring(job, prompts)
             grammar = await self._grammar(job.constraint) if job.constraint else None
             lease = None if job.adapter is None else await self._lease(job.adapter, job.adapter_param)
         finally:
@@ -138,6 +139,15 @@ class Generator:
             raise UnavailableError(f"The queue is full: it holds {self.settings.max_waiting:,} requests. Try again.")
         self._preparing += wanted
         return wanted
+
+    def _check_scoring(self, job: Job, prompts: list[list[int]]) -> None:
+        wanted = 0 if job.prompt_logprobs is None else job.n * sum(map(len, prompts)) * (1 + job.prompt_logprobs)
+        if wanted > (limit := self.settings.max_prompt_logprobs):
+            raise InvalidInputError(
+                f"The answer would hold {wanted:,} log-probabilities of prompt tokens, counting every choice and "
+                f"alternative; the limit is {limit:,} (--max-prompt-logprobs).",
+                "prompt",
+            )
 
     async def _encode_prompts(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         return await self._off_loop_if_long(sum(map(self._size, prompts)), lambda: [*map(self._prompt_ids, prompts)])

@@ -55,25 +55,31 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record: RequestRecord = scope["lorakeet.record"]
-        async with self._generator.run(self._job, record.arrived_at) as generation:
-            record.generation = generation
-            watcher = asyncio.create_task(_close_on_disconnect(receive, generation))
-            try:
-                if self._streams:
-                    await self._stream(generation, send)
-                    return
-                response = await self._collect(generation)
-            finally:
-                watcher.cancel()
-        await response(scope, receive, send)
+        response: Response | None = None
+        # A timeout that ends when the client leaves, so that this interrupts preparing as well as generating.
+        try:
+            async with asyncio.timeout(None) as presence:
+                watcher = asyncio.create_task(_expire_on_disconnect(receive, presence))
+                try:
+                    async with self._generator.run(self._job, record.arrived_at) as generation:
+                        record.generation = generation
+                        response = await (
+                            self._stream(generation, send) if self._streams else self._collect(generation)
+                        )
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if not presence.expired():
+                raise
+            response = None if record.status else Response(status_code=CLIENT_LEFT)
+        if response is not None:
+            await response(scope, receive, send)
 
     async def _collect(self, generation: Generation) -> Response:
         while generation.unfinished and not generation.closed:
             await generation.woken()
         if generation.error is not None:
             raise generation.error
-        if generation.unfinished:
-            return Response(status_code=CLIENT_LEFT)
         parts = []
         for choice in generation.choices:
             delta = choice.take()
@@ -111,10 +117,7 @@ class Reply(Response):
                 body = b"" if generation.closed else b": keep-alive\n\n"
             self._events += 1
             await send({"type": "http.response.body", "body": body, "more_body": True})
-        if generation.error is not None:
-            body = event(error_body(generation.error))
-        else:
-            body = b"" if generation.unfinished else form.farewell(generation)
+        body = event(error_body(generation.error)) if generation.error is not None else form.farewell(generation)
         await send({"type": "http.response.body", "body": body})
 
     async def _pulse(self, generation: Generation, patience: asyncio.Timeout) -> None:
@@ -133,7 +136,7 @@ class Reply(Response):
         patience.reschedule(0)
 
 
-async def _close_on_disconnect(receive: Receive, generation: Generation) -> None:
+async def _expire_on_disconnect(receive: Receive, presence: asyncio.Timeout) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    generation.close()
+    presence.reschedule(0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from lorakeet.engine.grammars import Grammar, GrammarCompiler
 from lorakeet.engine.job import Job
-from lorakeet.errors import InvalidInputError
+from lorakeet.errors import InvalidInputError, LorakeetError
 from lorakeet.messages import Cancel, Command, Forget, Generate, Output, Report, Stats, Warm
 from lorakeet.runtime.runner import Runner
 from lorakeet.runtime.sampler import Results
@@ -75,25 +75,27 @@ class Engine:
             self._compiling[job] = self._grammars.compile(job.request.grammar)
             self._compiling[job].add_done_callback(lambda _: self._wake())
 
-    def _end(self, job: Job, error: str | None = None) -> None:
+    def _end(self, job: Job, error: BaseException | None = None, context: str = "") -> None:
         del self._jobs[job.request.id]
         if job in self._compiling:
             self._compiling.pop(job).cancel()
         else:
             self._scheduler.remove(job.sequence)
-        if error:
-            self._outputs.append(Output(job.request.id, error=error))
+        if error is not None:
+            expected = isinstance(error, LorakeetError)
+            message = context + (str(error) if expected else repr(error))
+            self._outputs.append(Output(job.request.id, error=message, server_fault=not expected))
 
     def _take_background_work(self) -> None:
         if failures := self._adapters.poll():
             for sequence in [sequence for sequence in self._scheduler.waiting if sequence.adapter in failures]:
-                self._end(self._jobs[sequence.request.id], f"Cannot load the adapter. {failures[sequence.adapter]}")
+                self._end(self._jobs[sequence.request.id], failures[sequence.adapter], "Cannot load the adapter. ")
         while self._compiling:
             job, compiled = next(iter(self._compiling.items()))  # they finish in order
             if not compiled.done():
                 break
             if error := compiled.exception():
-                self._end(job, str(error))
+                self._end(job, error)
             else:
                 job.grammar = self._compiling.pop(job).result()
                 self._scheduler.add(job.sequence)
@@ -113,7 +115,8 @@ class Engine:
                 try:
                     output = job.take(chunk, results, tokens, row)
                 except InvalidInputError as error:
-                    self._end(job, error.message)
+                    self._pages.withdraw(chunk.sequence.pages)  # a NaN can spread to earlier rows of its tile
+                    self._end(job, error)
                 else:
                     self._deliver(job, output)
             row += len(chunk.scores) + chunk.draws

@@ -1,7 +1,6 @@
 """Follows each constrained request through its grammar."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -33,21 +32,16 @@ class GrammarCompiler:
     """Compiles on a thread of its own, so that no running stream waits."""
 
     def __init__(self, tokenizer_file: Path, vocab_size: int, eos_tokens: tuple[int, ...]) -> None:
-        self._tokenizer_file, self._vocab_size, self._eos_tokens = tokenizer_file, vocab_size, eos_tokens
         self._thread = ThreadPoolExecutor(1, "grammars")
+        # Building this holds the GIL, so it must be over before the first step. If it fails, only grammars do.
+        self.tokenizer = self._thread.submit(
+            lambda: LLTokenizer(tokenizer_file.read_text(encoding="utf-8"), vocab_size, list(eos_tokens))
+        )
 
     def compile(self, grammar: str) -> Future[Grammar]:
         return self._thread.submit(self._compile, grammar)
 
     def _compile(self, source: str) -> Grammar:
-        grammar = Grammar(LLMatcher(self._tokenizer, source, log_level=0))
+        grammar = Grammar(LLMatcher(self.tokenizer.result(), source, log_level=0))
         grammar.check()
         return grammar
-
-    @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        description = self._tokenizer_file.read_text(encoding="utf-8")
-        tokenizer = LLTokenizer(description, eos_token=list(self._eos_tokens) or None)
-        if tokenizer.vocab_size >= self._vocab_size:
-            return tokenizer
-        return LLTokenizer(description, n_vocab=self._vocab_size, eos_token=list(self._eos_tokens) or None)

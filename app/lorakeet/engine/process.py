@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import threading
+from concurrent import futures
 from pathlib import Path
 
 import torch
@@ -59,12 +60,13 @@ def serve(link: Link) -> None:
     assert isinstance(start, Start)
     try:
         spec = read_spec(Path(start.model_folder))
+        grammars = GrammarCompiler(Path(start.tokenizer_file), spec.vocab_size, start.eos_tokens)
         checkpoint = Checkpoint(spec, [Path(file) for file in start.weight_files])
         runner = Runner(EngineSettings.model_validate_json(start.settings), checkpoint, link.wake)
     except (StartupError, torch.OutOfMemoryError) as error:
         link.send(Failed(str(error)))
         return
-    grammars = GrammarCompiler(Path(start.tokenizer_file), spec.vocab_size, start.eos_tokens)
+    futures.wait([grammars.tokenizer])
     engine = Engine(runner, grammars, link.send, link.wake)
     gc.freeze()  # or a full collection would walk all of torch in the middle of a stream
     link.send(runner.describe())

@@ -50,6 +50,11 @@ class PagePool:
         if self._by_digest.setdefault(digest, page) == page:
             self._contents[page] = digest, adapter
 
+    def withdraw(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            if content := self._contents.pop(page, None):
+                del self._by_digest[content[0]]
+
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # a prefix's end goes first, as it is useless without its start
             self._holders[page] -= 1
@@ -66,5 +71,6 @@ class PagePool:
             self._evict(page)
 
     def _evict(self, page: int) -> None:
-        del self._idle[page], self._by_digest[self._contents.pop(page)[0]]
+        del self._idle[page]
+        self.withdraw([page])
         self._free.append(page)

@@ -105,14 +105,14 @@ class AdapterResidency:
             self._unload(entry)
         self._loader.forget(version)
 
-    def poll(self) -> dict[AdapterKey, str]:
+    def poll(self) -> dict[AdapterKey, BaseException]:
         """Takes note of finished work. Returns the adapters that could not be loaded, with the reasons."""
         failures = {}
         for entry, work in list(self._staged.items()):
             if not work.done():
                 continue
             if error := work.exception():
-                failures[entry.key] = str(error)
+                failures[entry.key] = error
                 self._unload(entry)
             elif entry.state is State.INSTALLING:
                 del self._staged[entry]

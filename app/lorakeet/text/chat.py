@@ -42,9 +42,11 @@ class ChatTemplate:
 
     def encode(self, messages: Sequence[Mapping[str, str]], switches: Mapping[str, bool]) -> list[int]:
         quoted = [{key: self._before_control.sub(self._quote, text) for key, text in m.items()} for m in messages]
-        variables = {"messages": quoted, "add_generation_prompt": True, "tools": None, "documents": None}
+        variables = {"messages": quoted, "tools": None, "documents": None}
+        for name in switches.keys() & {*variables, "continue_final_message"}:
+            raise InvalidInputError(f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs")
         try:
-            text = self._template.render({**switches, **variables})
+            text = self._template.render({"add_generation_prompt": True, **switches, **variables})
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidInputError(f"The chat template refused the messages: {error}", "messages") from error
         text = self._unquoted_control.sub(lambda match: self._aliases[match[0]], text).replace(self._quote, "")

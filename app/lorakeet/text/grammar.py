@@ -17,7 +17,7 @@ from typing import Any, Literal
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from lorakeet.errors import InvalidInputError, TooLargeError
+from lorakeet.errors import InvalidInputError, TooLargeError, UnavailableError
 
 REMEMBERED_GRAMMARS = 256
 # One optional space wherever JSON allows whitespace: models keep their habits, and cannot fill an answer with blanks.
@@ -48,8 +48,7 @@ class GrammarCompiler:
             message = f"{constraint.param} takes {size:,} bytes; the limit is {self._max_bytes:,} (--max-schema)."
             raise TooLargeError(message, constraint.param)
         line = f"{constraint.kind} {source.decode()}\n"
-        # Shielded, because an exchange that is cut short would leave its answer for the next caller.
-        verdict = self._verdicts.get(line) or await asyncio.shield(self._judge(line))
+        verdict = self._verdicts.get(line) or await self._judge(line)
         if "error" in verdict:
             raise InvalidInputError(f"{constraint.param} cannot be used: {verdict['error']}", constraint.param)
         return verdict["grammar"]
@@ -62,12 +61,18 @@ class GrammarCompiler:
             await process.wait()
 
     async def _judge(self, line: str) -> dict[str, str]:
-        async with self._turn:
-            if line not in self._verdicts:
-                self._verdicts[line] = await self._ask(line)
-                if len(self._verdicts) > REMEMBERED_GRAMMARS:
-                    self._verdicts.popitem(last=False)
-            return self._verdicts[line]
+        await self._turn.acquire()
+        trial = asyncio.create_task(self._remember(line))
+        trial.add_done_callback(lambda _: self._turn.release())
+        # Shielded, because an exchange that is cut short would leave its answer for the next caller.
+        return await asyncio.shield(trial)
+
+    async def _remember(self, line: str) -> dict[str, str]:
+        if line not in self._verdicts:
+            self._verdicts[line] = await self._ask(line)
+            if len(self._verdicts) > REMEMBERED_GRAMMARS:
+                self._verdicts.popitem(last=False)
+        return self._verdicts[line]
 
     async def _ask(self, line: str) -> dict[str, str]:
         if self._process is None or self._process.returncode is not None:
@@ -78,11 +83,13 @@ class GrammarCompiler:
                 start_new_session=True,
                 limit=32 * self._max_bytes + 65536,  # a grammar is its source, escaped more than once
             )
-        assert self._process.stdin and self._process.stdout
-        self._process.stdin.write(line.encode())
-        if answer := await self._process.stdout.readline():
+        process = self._process
+        assert process.stdin and process.stdout
+        process.stdin.write(line.encode())
+        if answer := await process.stdout.readline():
             return dict(json.loads(answer))
-        await self.close()
+        if await process.wait() == -signal.SIGKILL:  # not the grammar's doing, so no verdict on it
+            raise UnavailableError("The process that checks grammars was killed. Try again.")
         return {"error": f"it is too complex to compile in {self._seconds:g} s (--schema-timeout)."}
 
 
