@@ -40,6 +40,9 @@ def test_16_bit_error_is_no_larger_than_transformers_own(real, dtype):
     name, model, prompt = real
     (answer,) = LocalEngine(name, dtype=dtype).run(request(prompt, 12, prompt_logprobs=0))
     rounded = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    for module in rounded.modules():
+        if isinstance(module, transformers.Conv1D):  # in its own layout, torch takes half a minute on a CPU
+            module.weight.data = module.weight.data.T.contiguous().T
     exact, theirs = oracle_scores(model, prompt, answer), oracle_scores(rounded, prompt, answer)
     assert mean_error(answer.prompt_logprobs + answer.logprobs, exact) <= mean_error(theirs, exact)
 

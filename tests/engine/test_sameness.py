@@ -1,7 +1,5 @@
 """A request's answer does not depend on its neighbours, or on how the scheduler happens to cut it up."""
 
-import os
-
 import pytest
 import torch
 from msgspec.structs import replace
@@ -96,7 +94,6 @@ def test_on_any_number_of_threads(tiny, alone, threads):
 
 def test_on_the_triton_kernels_with_padded_shapes(tiny, alone):
     pytest.importorskip("triton")
-    assert torch.cuda.is_available() or os.environ["TRITON_INTERPRET"] == "1"
     engine = LocalEngine(tiny.folder, runs_ahead=True, kernels="triton", max_batch=6, max_step_tokens=48)
     assert_same(engine.run(*requests(tiny, 5, max_tokens=3)), alone[:5])
 

@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 
 import pytest
 import torch
@@ -19,16 +19,8 @@ NAN = float("nan")
 
 def triton_kernels(dtype):
     pytest.importorskip("triton")
-    from triton.runtime.interpreter import InterpretedFunction
-
     from lorakeet.kernels.gpu.backend import TritonKernels
 
-    def call(function, *arguments, slowly=InterpretedFunction.__call__, **options):
-        """The interpreter patches `tl` again at every call, which takes most of its time. A launch has done so."""
-        run = function.rewrite() if function.fn.__module__.startswith("lorakeet") else partial(slowly, function)
-        return run(*arguments, **options)
-
-    InterpretedFunction.__call__ = call
     return TritonKernels(torch.device("cuda", 0) if torch.cuda.is_available() else CPU, dtype)
 
 

@@ -113,8 +113,8 @@ class Catalog:
 
     async def list(self) -> list[Description]:
         stored = [item for item in await self._names.look_at_all() if item.name not in self._preloaded]
-        describe_all = partial(asyncio.get_running_loop().run_in_executor, self._listers, self._describe_all)
-        shares = (describe_all(stored[start::LIST_THREADS]) for start in range(LIST_THREADS))
+        run = asyncio.get_running_loop().run_in_executor
+        shares = (run(self._listers, self._describe_all, stored[start::LIST_THREADS]) for start in range(LIST_THREADS))
         descriptions = [description for share in await asyncio.gather(*shares) for description in share]
         descriptions += [self._preloaded.describe(name, None) for name in self._preloaded.files]
         return sorted(descriptions, key=lambda description: description.name)

@@ -30,8 +30,10 @@ Key = Annotated[
 
 def add_commands(app: typer.Typer) -> None:
     adapters = typer.Typer(help="Upload, list, roll back and delete adapters.", no_args_is_help=True)
-    for name, command in {"push": push, "list": list_adapters, "activate": activate, "rm": remove}.items():
-        adapters.command(name)(command)
+    adapters.command("push")(push)
+    adapters.command("list")(list_adapters)
+    adapters.command("activate")(activate)
+    adapters.command("rm")(remove)
     app.command()(generate)
     app.command()(verify)
     app.add_typer(adapters, name="adapters")

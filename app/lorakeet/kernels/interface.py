@@ -102,7 +102,10 @@ class Kernels(Protocol):
         """For logits, y is float32."""
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        """A function that does what `operations` does, without its Python. Recording may run them."""
+        """A function that does what `operations` does, without its Python, and keeps their tensors alive.
+
+        Recording may run them.
+        """
 
     def embed(
         self, rows: Rows, pool: AdapterPool, tokens: Embedding, positions: Embedding | None, stream: Tensor

@@ -144,8 +144,8 @@ def _within_limit(factor: float) -> float:
 
 def _keys(seeds: np.ndarray, positions: list[int]) -> np.ndarray:
     """SplitMix64: for each seed its output at that position, as two int32."""
-    bits: np.ndarray = seeds + np.array(positions, np.uint64) * 0x9E3779B97F4A7C15
+    bits = seeds + np.array(positions, np.uint64) * 0x9E3779B97F4A7C15
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
-    bits ^= bits >> 31
-    return bits.view(np.int32).reshape(-1, 2)
+    keys: np.ndarray = (bits ^ bits >> 31).view(np.int32)
+    return keys.reshape(-1, 2)

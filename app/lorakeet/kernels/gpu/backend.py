@@ -70,7 +70,11 @@ class TritonKernels:
             finally:
                 graph.capture_end()
         self._last_graph = graph  # torch cannot use a pool again once all of its graphs are gone
-        return graph.replay
+
+        def replay(_keep_alive: object = operations) -> None:  # a graph holds its tensors' addresses, not the tensors
+            graph.replay()
+
+        return replay
 
     def embed(
         self, rows: Rows, pool: AdapterPool, tokens: Embedding, positions: Embedding | None, stream: Tensor
