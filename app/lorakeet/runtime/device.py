@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import sysconfig
 from pathlib import Path
 
 import psutil
@@ -32,8 +33,11 @@ def choose_kernels(settings: EngineSettings, checkpoint: Checkpoint) -> Kernels:
         return CpuKernels(dtype, settings.threads or usable_cores(), quantize=settings.quantize is not None)
     if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         raise StartupError("--kernels triton needs a GPU, or TRITON_INTERPRET=1 to run them slowly on a CPU.")
-    if device.type == "cuda" and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        raise StartupError("Triton needs a C compiler for its launcher. Install gcc or clang, or set CC.")
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if device.type == "cuda" and not (compiler and Path(sysconfig.get_path("include"), "Python.h").exists()):
+        raise StartupError(
+            "Triton builds its launcher from C. Install gcc or clang, and Python's headers (python3-dev)."
+        )
     from lorakeet.kernels.gpu.backend import TritonKernels
 
     return TritonKernels(device, dtype)

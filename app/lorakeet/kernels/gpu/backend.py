@@ -3,6 +3,7 @@
 Sizes depend on the model and on a few classes of step, never on a count of rows, so that few kernels are compiled.
 """
 
+import gc
 import math
 from collections.abc import Callable
 from functools import cache
@@ -40,6 +41,7 @@ class TritonKernels:
                 torch.cuda.set_device(device)  # Triton launches on the thread's current device
             self.can_chain = torch.cuda.get_device_capability(device) >= (9, 0)
             self._graph_memory, self._recording_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         self._arrivals = torch.zeros(SPLIT_BELOW, dtype=torch.int32, device=device)
         self._survey = cache(sampler.make_survey)
 
@@ -63,13 +65,15 @@ class TritonKernels:
         with torch.cuda.stream(stream):
             operations()  # compiling and cuBLAS's set-up cannot be captured
             stream.synchronize()
+            gc.disable()  # a graph that is destroyed meanwhile would spoil the capture
             # Not `torch.cuda.graph`, which empties the allocator's cache for every graph.
             graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
             try:
                 operations()
             finally:
+                gc.enable()
                 graph.capture_end()
-        self._last_graph = graph  # torch cannot use a pool again once all of its graphs are gone
+        self._graphs.append(graph)  # with one of them, torch would free the cuBLAS workspace that they share
 
         def replay(_keep_alive: object = operations) -> None:  # a graph holds its tensors' addresses, not the tensors
             graph.replay()
@@ -173,7 +177,7 @@ class TritonKernels:
     def _multiply_row(self, rows: Rows, pool: AdapterPool, linear: Linear) -> None:
         weight = linear.weight.values
         depth = min(triton.next_power_of_2(weight.shape[1]), 4096 // self.dtype.itemsize)
-        outputs = 8 if depth <= 1024 and len(weight) > 8192 else 4
+        outputs = 8 if len(weight) > (8192 if depth <= 1024 else 260_000) else 4  # a grid's axis ends at 65,535
         part, parts = _parts(linear, 512 // triton.next_power_of_2(len(linear.spans)))
         product = self._divided(rows, pool, linear, parts)
         products.multiply_row[1, parts + len(weight) // outputs](
