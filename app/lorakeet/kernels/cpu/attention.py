@@ -90,7 +90,7 @@ def _score(op: Attend, scores: Floats, stride: int, queries: Floats, rows: int, 
         call(
             op.batch.multiply_block,
             scores + page * PAGE, stride, queries, op.padded_dim, rows,
-            keys, step_bytes, op.head_dim, 0, 1, 0, ahead, step_bytes,
+            keys, step_bytes, op.head_dim, 0, 1, 0, ahead, step_bytes, keys, 0,
         )  # fmt: skip
 
 
@@ -115,7 +115,7 @@ def _mix(
         call(
             op.batch.multiply_block,
             mixed, op.padded_dim, weights + page * PAGE, stride, rows,
-            values, op.padded_dim * size, written, PANEL * size, op.padded_dim // PANEL, page, ahead, PANEL * size,
+            values, op.padded_dim * size, written, PANEL * size, op.padded_dim // PANEL, page, ahead, PANEL * size, values, 0,
         )  # fmt: skip
 
 

@@ -75,19 +75,15 @@ class CpuKernels:
         if narrow := self._matrix(weight).form >= Form.INT16:
             x, x_scales = self._narrow_buffers(len(x), weight.inputs)
         panels = padded(weight.outputs) // PANEL
-        # Small tasks even out the threads' ends; larger ones read x less often.
-        task_panels = PANELS_AT_ONCE[0 if panels >= 32 * self._threads else -1]
-        op = linear_kernels.Multiply(
-            self._batch(rows, pool), self._product(linear), x, x.stride(0), x_scales, task_panels
-        )
+        # Small tasks even out the threads' ends; larger ones read x less often, while they fit the cache.
+        plenty = panels >= 32 * self._threads and weight.values.nbytes // panels <= linear_kernels.CACHED_BYTES // 2
+        task_panels = PANELS_AT_ONCE[0 if plenty else -1]
+        tasks = -(-panels // task_panels)
+        batch, product = self._batch(rows, pool), self._product(linear)
+        op = linear_kernels.Multiply(batch, product, x, x.stride(0), x_scales, task_panels, tasks)
         if narrow:
             self._phases.append(Phase(linear_kernels.narrow, op, Per.ROW, scratch=weight.inputs))
-        self._phases += (
-            Phase(
-                linear_kernels.multiply_adapter, op, Per.TILE, len(linear.spans), self.tile_rows * MAX_RANK, waits=False
-            ),
-            Phase(linear_kernels.multiply_base, op, Per.STEP, -(-panels // task_panels)),
-        )
+        self._phases.append(Phase(linear_kernels.multiply, op, Per.STEP, tasks, self.tile_rows * MAX_RANK))
 
     def attend(self, rows: Rows, pool: AdapterPool, source: Linear, attention: Attention, target: Linear) -> None:
         query_norm, key_norm = map(_normalization, attention.qk_norms) if attention.qk_norms else (NO_NORM, NO_NORM)

@@ -48,9 +48,11 @@ def block_function(form: Form) -> Any:
         accumulate: bool,
         ahead: Bytes,  # what to prefetch meanwhile,
         ahead_bytes: int,  # and how much of it for each step of a panel
+        aside: Bytes,  # a second thing to prefetch
+        aside_bytes: int,
     ) -> None:
-        shape = step_bytes, steps, panel_bytes, panels
-        _emit_block(code, (out, out_stride, x, x_stride, rows, matrix, *shape, accumulate, ahead, ahead_bytes))
+        shape, prefetches = (step_bytes, steps, panel_bytes, panels), (ahead, ahead_bytes, aside, aside_bytes)
+        _emit_block(code, (out, out_stride, x, x_stride, rows, matrix, *shape, accumulate, *prefetches))
 
     multiply_block.__qualname__ += form.name  # cached forms would otherwise share a symbol
     return compiled(multiply_block)
@@ -68,7 +70,8 @@ class _BlockWriter:
     def __init__(self, builder: Any, form: Form, arguments: list[Any]) -> None:
         self.b, self.form = builder, form
         self.out, self.out_stride, self.x, self.x_stride, self.rows, self.matrix, *rest = arguments
-        self.step_bytes, self.steps, self.panel_bytes, self.panels, self.accumulate, self.ahead, self.ahead_bytes = rest
+        self.step_bytes, self.steps, self.panel_bytes, self.panels, self.accumulate, *prefetches = rest
+        self.ahead, self.ahead_bytes, self.aside, self.aside_bytes = prefetches
         self.sum_type = WORDS if form >= Form.INT16 else LANES
 
     def write(self) -> None:
@@ -107,6 +110,8 @@ class _BlockWriter:
             weights.append(self._load_weights(b.gep(self.matrix, [offset])))
             progress = b.add(b.mul(b.add(first_panel, I64(panel)), self.steps), step)
             self._prefetch(b.gep(self.ahead, [b.mul(progress, self.ahead_bytes)]))
+        progress = b.add(b.mul(first_panel, self.steps), b.mul(step, I64(panels)))
+        self._prefetch(b.gep(self.aside, [b.mul(progress, self.aside_bytes)]))
         for row, x_row in enumerate(xs):
             x = self._shuffle(b.insert_element(LANES(None), b.load(b.gep(x_row, [step])), I32(0)), [0] * PANEL)
             for panel in range(panels):

@@ -21,7 +21,8 @@ from lorakeet.kernels.cpu.numerics import (
 from lorakeet.kernels.cpu.structs import Batch, Product, entry_at, span_at, tile_at
 from lorakeet.kernels.layout import MAX_RANK, PANEL
 
-GROUP_BYTES = 96 << 10  # of a matrix that all rows meet before the next part: it and the next fit a level 2 cache
+LINE_BYTES = 64
+CACHED_BYTES = 96 << 10  # of a matrix, for all rows to meet before the next part: both fit a level 2 cache
 STREAM_AHEAD_BYTES = 1024
 
 
@@ -32,40 +33,18 @@ class Multiply(NamedTuple):
     x_stride: int
     x_scales: Floats  # by row, for integers
     task_panels: int  # a power of two
+    tasks: int
 
 
-def multiply_base(op: Multiply, task: int, scratch: Floats) -> None:
-    """y = W x, for all rows and a few panels of columns."""
-    weight, rows, y_stride = op.product.weight, int(op.batch.counts[0]), op.product.y_stride
-    first, width = task * op.task_panels * PANEL, max(op.task_panels, _panels_at_once(rows)) * PANEL
-    if first % width:
-        return  # with so few rows, an earlier task takes these panels too
-    width, y = min(width, weight.outputs - first), op.product.y + first
-    depth = weight.inputs + (weight.inputs % 2 if weight.form >= Form.INT16 else 0)
-    matrix = weight.values + first * depth * item_size(weight.form)
-    _multiply(weight.multiply_block, weight.form, y, y_stride, op.x, op.x_stride, rows, matrix, depth, width, 0)
-    if not is_null(weight.scales):
-        scales = weight.scales + first
-        for row in range(rows):
-            out, row_scale = y + row * y_stride, op.x_scales[row]
-            for column in range(width):
-                out[column] *= row_scale * scales[column]
+def multiply(op: Multiply, task: int, scratch: Floats) -> None:
+    """A few panels of the base product, then an even share of the adapters' products.
 
-
-def multiply_adapter(op: Multiply, task: int, scratch: Floats) -> None:
-    """update = up (down x), plus W x if the adapter replaces W, for one span of one tile."""
-    batch, product = op.batch, op.product
-    row, rows, slot, _, _ = tile_at(batch, task // product.span_count)
-    span = task % product.span_count
-    module, start, width = span_at(product, span)
-    rank, down, up, weight, _, _ = entry_at(batch, slot, module)
-    x, x_stride, inputs = product.x + row * product.x_stride, product.x_stride, product.weight.inputs
-    out, out_stride = product.update + (row * product.update_stride + start + span * PANEL), product.update_stride
-    if weight:
-        multiply_pooled(batch, out, out_stride, x, x_stride, rows, weight, inputs, width, 0)
-    if rank:
-        multiply_pooled(batch, scratch, MAX_RANK, x, x_stride, rows, down, inputs, rank, 0)
-        multiply_pooled(batch, out, out_stride, scratch, MAX_RANK, rows, up, rank, width, weight)
+    With many rows the first is bound by arithmetic and the second by memory, so the first prefetches for the second.
+    """
+    updates = int(op.batch.counts[1]) * op.product.span_count
+    _multiply_base(op, task, updates)
+    for update in range(task * updates // op.tasks, (task + 1) * updates // op.tasks):
+        _multiply_adapter(op, update, scratch)
 
 
 def narrow(op: Multiply, row: int, scratch: Floats) -> None:
@@ -109,37 +88,81 @@ def multiply_pooled(
     batch: Batch, out: Floats, out_stride: int, x: Floats, x_stride: int, rows: int,
     offset: int, depth: int, width: int, accumulate: int,
 ) -> None:  # fmt: skip
-    matrix = batch.matrices + offset * item_size(batch.form)
-    _multiply(batch.multiply_block, batch.form, out, out_stride, x, x_stride, rows, matrix, depth, width, accumulate)
-
-
-@kernel
-def _multiply(
-    multiply_block: int, form: int, out: Floats, out_stride: int, x: Floats, x_stride: int, rows: int,
-    matrix: Bytes, depth: int, width: int, accumulate: int,
-) -> None:  # fmt: skip
-    """Any number of rows times a matrix in panels, read from memory once."""
-    steps = depth // 2 if form >= Form.INT16 else depth
-    panel_bytes, panels, blocks = depth * PANEL * item_size(form), -(-width // PANEL), -(-rows // BLOCK_ROWS)
-    step_bytes = panel_bytes // steps
-    streams = min(panels, _panels_at_once(rows))
-    # Panels shorter than a memory page are one stream, however many are read at once.
-    stream_ahead = STREAM_AHEAD_BYTES // streams if panel_bytes >= 4096 else STREAM_AHEAD_BYTES + streams * panel_bytes
-    group = max(1, GROUP_BYTES // (panel_bytes * streams)) * streams
+    """A tile's rows times one of an adapter's matrices."""
+    step_bytes, panels = PANEL * item_size(batch.form), -(-width // PANEL)
+    panel_bytes = depth * step_bytes
+    group = max(1, CACHED_BYTES // (panel_bytes * PANELS_AT_ONCE[0])) * PANELS_AT_ONCE[0]
     for first in range(0, panels, group):
-        count, part, row = min(group, panels - first), matrix + first * panel_bytes, 0
-        for block in range(blocks):
-            # Only the first block of rows would wait for memory. So each fetches its share of the next group.
-            distance = stream_ahead if blocks == 1 else count * panel_bytes * (blocks + block) // blocks
-            block_rows = (rows - row) // (blocks - block)
+        part = batch.matrices + (offset * item_size(batch.form) + first * panel_bytes)
+        for row in range(0, rows, BLOCK_ROWS):
             call(
-                multiply_block,
-                out + (row * out_stride + first * PANEL), out_stride, x + row * x_stride, x_stride, block_rows,
-                part, step_bytes, steps, panel_bytes, count, accumulate, part + distance, -(-step_bytes // blocks),
+                batch.multiply_block,
+                out + (row * out_stride + first * PANEL), out_stride, x + row * x_stride, x_stride,
+                min(BLOCK_ROWS, rows - row), part, step_bytes, depth, panel_bytes, min(group, panels - first),
+                accumulate, part + 2 * STREAM_AHEAD_BYTES, step_bytes, part, 0,
             )  # fmt: skip
-            row += block_rows
 
 
 @kernel
-def _panels_at_once(rows: int) -> int:
-    return PANELS_AT_ONCE[min(rows, BLOCK_ROWS) - 1]
+def _multiply_base(op: Multiply, task: int, updates: int) -> None:
+    """y = W x, for all rows and this task's columns."""
+    weight, rows, y_stride = op.product.weight, int(op.batch.counts[0]), op.product.y_stride
+    streams, blocks = PANELS_AT_ONCE[min(rows, BLOCK_ROWS) - 1], -(-rows // BLOCK_ROWS)
+    first, panels = task * op.task_panels, max(op.task_panels, streams)
+    if first % panels:
+        return  # with so few rows, an earlier task takes these panels too
+    panels, paired = min(panels, -(-weight.outputs // PANEL) - first), int(weight.form >= Form.INT16)
+    steps, step_bytes = weight.inputs + paired >> paired, PANEL * item_size(weight.form) << paired
+    panel_bytes = steps * step_bytes
+    matrix, row = weight.values + first * panel_bytes, 0
+    for block in range(blocks):
+        # Only the first block of rows would wait for memory, so each fetches its share of the next task's panels.
+        ahead = panels * panel_bytes * (blocks + block) // blocks if blocks > 1 else STREAM_AHEAD_BYTES // streams
+        aside, aside_bytes = _adapter_part(op, updates * (task * blocks + block), updates, op.tasks * blocks)
+        aside_step = min(-(-aside_bytes // (panels * steps)), LINE_BYTES)
+        count, y = (rows - row) // (blocks - block), op.product.y + (row * y_stride + first * PANEL)
+        call(
+            weight.multiply_block,
+            y, y_stride, op.x + row * op.x_stride, op.x_stride, count, matrix, step_bytes, steps, panel_bytes,
+            panels, 0, matrix + ahead, -(-step_bytes // blocks), aside if aside_bytes else matrix, aside_step,
+        )  # fmt: skip
+        if paired:
+            width = min(panels * PANEL, weight.outputs - first * PANEL)
+            _rescale(y, y_stride, op.x_scales + row, count, weight.scales + first * PANEL, width)
+        row += count
+
+
+@kernel
+def _adapter_part(op: Multiply, start: int, length: int, unit: int) -> tuple[Bytes, int]:
+    """The address and size of a stretch of all the updates' factors, laid end to end with each counting `unit`."""
+    update, size = start // unit, item_size(op.batch.form)
+    _, _, slot, _, _ = tile_at(op.batch, update // op.product.span_count)
+    module, _, width = span_at(op.product, update % op.product.span_count)
+    rank, down, up, _, _, _ = entry_at(op.batch, slot, module)
+    factor_bytes = (up - down + rank * width) * size  # `up` lies just after `down`
+    return op.batch.matrices + (down * size + factor_bytes * (start % unit) // unit), factor_bytes * length // unit
+
+
+@kernel
+def _rescale(y: Floats, stride: int, row_scales: Floats, rows: int, column_scales: Floats, width: int) -> None:
+    for row in range(rows):
+        out, row_scale = y + row * stride, row_scales[row]
+        for column in range(width):
+            out[column] *= row_scale * column_scales[column]
+
+
+@kernel
+def _multiply_adapter(op: Multiply, update: int, scratch: Floats) -> None:
+    """update = up (down x), plus W x if the adapter replaces W, for one span of one tile."""
+    batch, product = op.batch, op.product
+    row, rows, slot, _, _ = tile_at(batch, update // product.span_count)
+    span = update % product.span_count
+    module, start, width = span_at(product, span)
+    rank, down, up, weight, _, _ = entry_at(batch, slot, module)
+    x, x_stride, inputs = product.x + row * product.x_stride, product.x_stride, product.weight.inputs
+    out, out_stride = product.update + (row * product.update_stride + start + span * PANEL), product.update_stride
+    if weight:
+        multiply_pooled(batch, out, out_stride, x, x_stride, rows, weight, inputs, width, 0)
+    if rank:
+        multiply_pooled(batch, scratch, MAX_RANK, x, x_stride, rows, down, inputs, rank, 0)
+        multiply_pooled(batch, out, out_stride, scratch, MAX_RANK, rows, up, rank, width, weight)

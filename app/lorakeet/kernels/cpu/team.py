@@ -37,7 +37,6 @@ class Phase(NamedTuple):
     per: Per
     tasks: int = 1  # for each of those
     scratch: int = 0  # floats
-    waits: bool = True  # whether the next phase needs this one's results
 
 
 class Team:
@@ -56,7 +55,7 @@ class Team:
         """`counts` holds the live rows, and the live tiles if any phase goes by them."""
         structs = [to_memory(phase.arguments) for phase in phases]
         table = np.array([
-            (compiled(phase.function).address, struct.ctypes.data, phase.per, phase.tasks, phase.waits)
+            (compiled(phase.function).address, struct.ctypes.data, phase.per, phase.tasks)
             for phase, struct in zip(phases, structs, strict=True)
         ])  # fmt: skip
         scratch = torch.empty(self._threads, -(-max(phase.scratch for phase in phases) // 64) * 64)
@@ -97,8 +96,8 @@ def _work_through(
     table, finished = _longs_at(table_address), _longs_at(counters_address)
     due = 0
     for index in range(phases):
-        phase = table + 5 * index
-        function, arguments, per, tasks, waits = phase[0], phase[1], phase[2], phase[3], phase[4]
+        phase = table + 4 * index
+        function, arguments, per, tasks = phase[0], phase[1], phase[2], phase[3]
         tasks *= rows if per == Per.ROW else tiles if per == Per.TILE else 1
         done = 0
         for turn in range(threads):
@@ -114,7 +113,7 @@ def _work_through(
             _fetch_add(finished, done)
         due += tasks
         spins = 0
-        while waits and _load(finished) < due:
+        while _load(finished) < due:
             spins += 1
             if spins > SPINS_BEFORE_YIELDING:  # the thread that holds the last task may need this core
                 _yield_processor()
