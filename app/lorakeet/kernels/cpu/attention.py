@@ -115,7 +115,8 @@ def _mix(
         call(
             op.batch.multiply_block,
             mixed, op.padded_dim, weights + page * PAGE, stride, rows,
-            values, op.padded_dim * size, written, PANEL * size, op.padded_dim // PANEL, page, ahead, PANEL * size, values, 0,
+            values, op.padded_dim * size, written, PANEL * size, op.padded_dim // PANEL, page,
+            ahead, PANEL * size, values, 0,
         )  # fmt: skip
 
 
