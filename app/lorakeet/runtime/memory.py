@@ -1,5 +1,6 @@
 """Divides the device's memory among weights, workspace, adapters and the KV cache, before anything is loaded."""
 
+import ctypes
 import math
 from dataclasses import dataclass
 
@@ -90,6 +91,13 @@ def usable_memory(device: torch.device, share: float) -> int:
     if device.type == "cpu":
         return int(share * usable_host_memory())
     return int(share * torch.cuda.mem_get_info(device)[0])
+
+
+def release_scraps() -> None:
+    """Gives back what loading left in the allocators' caches."""
+    torch.cuda.empty_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's
+        trim(0)
 
 
 def _weight_bytes(checkpoint: Checkpoint, item_size: int, quantized: bool) -> int:

@@ -10,7 +10,7 @@ from lorakeet.models.build import DecoderBuilder
 from lorakeet.runtime.adapter_loader import AdapterLoader
 from lorakeet.runtime.device import choose_kernels
 from lorakeet.runtime.forward import Forward
-from lorakeet.runtime.memory import plan_memory, usable_memory
+from lorakeet.runtime.memory import plan_memory, release_scraps, usable_memory
 from lorakeet.runtime.sampler import Sampler
 from lorakeet.scheduling.sequence import StepPlan
 from lorakeet.settings import EngineSettings
@@ -27,7 +27,7 @@ class Runner:
         decoder = builder.build(self.adapters.pool, logit_rows)
         self.sampler = Sampler(kernels, decoder.logits, checkpoint.spec.vocab_size, limits.seats, logit_rows)
         self._forward = Forward(decoder, limits, logit_rows, self.sampler.last_tokens)
-        torch.cuda.empty_cache()  # what the runs before each recording left
+        release_scraps()
         torch.set_num_threads(1)  # torch's workers spin after each use, on cores that the steps need
 
     def forward(self, plan: StepPlan) -> None:
