@@ -23,7 +23,7 @@ class EngineSettings(BaseModel):
     max_context: int | None = Field(None, ge=2, description="Tokens a request may span. Default: the model's limit.")
     max_batch: int | None = Field(None, ge=1, description="Requests in one step. Default: 256 on a GPU, 64 on a CPU.")
     max_step_tokens: int | None = Field(
-        None, ge=1, description="Tokens in one step. Default: 4,096 on a GPU, 384 on a CPU."
+        None, ge=1, description="Tokens in one step. Default: 4,096 on a GPU, 512 on a CPU."
     )
     memory_share: float = Field(
         0.9, gt=0, le=1, description="The most to take of the free memory, on a GPU or the host."

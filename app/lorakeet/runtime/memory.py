@@ -28,7 +28,7 @@ class DeviceDefaults:
 
 
 # A CPU's memory is committed as it is used and shared with other programs, so its prefix cache stays small.
-CPU = DeviceDefaults(64, 384, 128, adapter_bytes=4 * GIB, idle_kv_bytes=256 * MIB, overhead_bytes=0)
+CPU = DeviceDefaults(64, 512, 128, adapter_bytes=4 * GIB, idle_kv_bytes=256 * MIB, overhead_bytes=0)
 GPU = DeviceDefaults(256, 4096, 512, adapter_bytes=16 * GIB, idle_kv_bytes=math.inf, overhead_bytes=GIB)
 
 
