@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import re
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -25,6 +24,7 @@ from support.models import FAMILIES, GPT2, oracle_logprobs
 from support.server import running_server
 
 NEW_TOKENS = 12
+OPTIONS = {"seed": 5, "ignore_eos": True, "logprobs": 0, "prompt_logprobs": True}
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -53,8 +53,7 @@ def zoo(request, make_base, base, server, tmp_path_factory):
 
 
 def decode(server, adapter, prompt=PROMPT, max_tokens=NEW_TOKENS):
-    options = {"seed": 5, "ignore_eos": True, "logprobs": 0, "prompt_logprobs": True}
-    answer = server.generate(prompt=prompt, adapter=adapter, max_tokens=max_tokens, **options)
+    answer = server.generate(prompt=prompt, adapter=adapter, max_tokens=max_tokens, **OPTIONS)
     return prompt + answer["token_ids"], answer["prompt_logprobs"][1:] + answer["logprobs"]
 
 
@@ -69,9 +68,14 @@ def test_each_variant_alone(zoo):
 def test_all_variants_in_one_batch(zoo):
     server, oracles = zoo
     before = server.metrics()
-    with ThreadPoolExecutor(len(oracles)) as clients:
-        answers = clients.map(lambda name: decode(server, name, max_tokens=60), oracles)
-    for (name, oracle), (tokens, logprobs) in zip(oracles.items(), answers, strict=True):
+    with contextlib.ExitStack() as stack:
+        with server.engine_paused():  # or a tiny model would answer each request before the next arrives
+            streams = [server.stream(prompt=PROMPT, adapter=name, max_tokens=60, **OPTIONS) for name in oracles]
+            streams = [stack.enter_context(stream) for stream in streams]
+        answers = [list(events) for events in streams]
+    for (name, oracle), events in zip(oracles.items(), answers, strict=True):
+        tokens = PROMPT + [token for event in events for token in event["token_ids"]]
+        logprobs = events[0]["prompt_logprobs"][1:] + [logprob for event in events for logprob in event["logprobs"]]
         assert logprobs == expected_logprobs(oracle, tokens), name
     steps = server.metrics()["lorakeet_batch_size_count"] - before["lorakeet_batch_size_count"]
     assert steps < 60 * len(oracles) / 2, "the requests did not share batches"

@@ -20,11 +20,6 @@ from support.models import GPT2, save_tiny_model
 from support.server import running_server, serve_command, wait_until
 
 
-def engine_of(server):
-    children = psutil.Process(server.process.pid).children()
-    return next(child for child in children if "lorakeet.engine.process" in child.cmdline())
-
-
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -47,7 +42,7 @@ def test_without_its_engine_the_server_fails_every_request_and_exits(long_model,
     ):
         whole = threads.submit(server.http.post, "/generate", json=long_model.endless)
         wait_until(lambda: server.metrics()["lorakeet_requests_running"] == 2)
-        engine = engine_of(server)
+        engine = server.engine
         engine.send_signal(blow)
         if blow == signal.SIGSTOP:
             wait_until(lambda: server.http.get("/health").status_code == 503)
@@ -59,7 +54,7 @@ def test_without_its_engine_the_server_fails_every_request_and_exits(long_model,
 
 def test_sigterm_lets_streams_finish_up_to_the_deadline(long_model):
     with running_server(long_model.folder, "--drain-timeout", "4") as server:
-        engine = engine_of(server)
+        engine = server.engine
         engine.suspend()  # so that both streams are still open when the signal comes
         with (
             server.stream(**long_model.endless | {"max_tokens": 20}) as short,

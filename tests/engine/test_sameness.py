@@ -26,6 +26,12 @@ def requests(tiny, count=10, max_tokens=40):
     ]
 
 
+def loaded(tiny, engine):
+    """With every adapter resident, who shares a step does not depend on the loading thread's pace."""
+    engine.run(*(request([1], 1, adapter=adapter) for adapter in tiny.oracles))
+    return engine
+
+
 def assert_same(answers, expected):
     for answer, alone in zip(answers, expected, strict=True):
         assert answer.tokens == alone.tokens[: len(answer.tokens)]
@@ -47,15 +53,15 @@ def alone(tiny):
 @pytest.mark.parametrize("runs_ahead", [False, True])
 class TestSameAsAlone:
     def test_in_a_mixed_batch(self, tiny, alone, runs_ahead):
-        engine = LocalEngine(tiny.folder, runs_ahead)
+        engine = loaded(tiny, LocalEngine(tiny.folder, runs_ahead))
         assert_same(engine.run(*requests(tiny)), alone)
-        assert max(stats.batch_size for stats in engine.stats) > 4
+        assert max(stats.batch_size for stats in engine.stats) == 10
 
     def test_chunked(self, tiny, alone, runs_ahead):
         assert_same(LocalEngine(tiny.folder, runs_ahead, max_step_tokens=7).run(*requests(tiny)), alone)
 
     def test_preempted(self, tiny, alone, runs_ahead):
-        engine = LocalEngine(tiny.folder, runs_ahead, kv_memory=12 * PAGE_BYTES)
+        engine = loaded(tiny, LocalEngine(tiny.folder, runs_ahead, kv_memory=12 * PAGE_BYTES))
         assert_same(engine.run(*requests(tiny)), alone)
         assert engine.stats[-1].preemptions > 0
         assert engine.stats[-1].kv_usage == 0

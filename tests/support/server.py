@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 START_SECONDS = 240
@@ -53,6 +54,20 @@ class Server:
             for family in families
             for sample in family.samples
         }
+
+    @property
+    def engine(self):
+        children = psutil.Process(self.process.pid).children()
+        return next(child for child in children if "lorakeet.engine.process" in child.cmdline())
+
+    @contextmanager
+    def engine_paused(self):
+        engine = self.engine
+        engine.suspend()
+        try:
+            yield
+        finally:
+            engine.resume()
 
     def wait_until_at_rest(self):
         wait_until(lambda: not any(map(self.metrics().get, GAUGES)))
