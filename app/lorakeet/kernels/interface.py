@@ -35,7 +35,6 @@ class Weight:
     values: Tensor
     outputs: int
     inputs: int
-    scales: Tensor | None = None  # float32, by output, for 8-bit values
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ def _score(op: Attend, scores: Floats, stride: int, queries: Floats, rows: int, 
         ahead = (op.values if last else op.keys) + _page_offset(op, pages if last else pages + page + 1, kv_head)
         call(
             op.batch.multiply_block,
-            scores + page * PAGE, stride, queries, op.padded_dim, rows,
+            scores + page * PAGE, stride, PANEL, queries, op.padded_dim, rows,
             keys, step_bytes, op.head_dim, 0, 1, 0, ahead, step_bytes, keys, 0,
         )  # fmt: skip
 
@@ -114,9 +114,9 @@ def _mix(
         written = min(PAGE, length - page * PAGE)  # the rest may be another request's NaN, which no zero would hide
         call(
             op.batch.multiply_block,
-            mixed, op.padded_dim, weights + page * PAGE, stride, rows,
+            mixed, op.padded_dim, PANEL, weights + page * PAGE, stride, rows,
             values, op.padded_dim * size, written, PANEL * size, op.padded_dim // PANEL, page,
-            ahead, PANEL * size, values, 0,
+            ahead, op.padded_dim * size, values, 0,
         )  # fmt: skip
 
 

@@ -18,7 +18,7 @@ from lorakeet.kernels.cpu.team import Per, Phase, Team
 from lorakeet.kernels.interface import Attention, Buffers, Embedding, Linear, Norm, Span, Weight
 from lorakeet.kernels.layout import MAX_RANK, PAGE, PANEL, AdapterPool, Rows, SamplerRows, padded
 
-NO_PRODUCT = Product(Matrix(None, None, 0, 0, 0, 0), None, None, 0, None, 0, None, 0, None, 0)
+NO_PRODUCT = Product(Matrix(None, 0, 0, 0, 0, 0), None, None, 0, None, 0, None, 0, None, 0)
 NO_NORM = Normalization(None, None, 0, 0, False)
 
 
@@ -36,7 +36,7 @@ class CpuKernels:
         self._form = Form(STORED_TYPES.index(dtype))
         self._weight_form = bfloat16_form if dtype == torch.bfloat16 else self._form
         self._packer, self._team, self._threads = Packer(), Team(threads), threads
-        self._narrow_buffers = cache(lambda rows, inputs: (torch.zeros(rows, padded(inputs) // 2), torch.zeros(rows)))
+        self._narrow_buffers = cache(lambda rows, inputs: torch.zeros(rows, padded(inputs) // 2 + PANEL))
         self._phases: list[Phase] = []
         self._counts = torch.zeros(2, dtype=torch.int32)
 
@@ -71,16 +71,16 @@ class CpuKernels:
         self._phases.append(Phase(rowwise.add_norm, op, Per.TILE))
 
     def multiply(self, rows: Rows, pool: AdapterPool, linear: Linear) -> None:
-        weight, x, x_scales = linear.weight, linear.buffers.x, None
+        weight, x = linear.weight, linear.buffers.x
         if narrow := self._matrix(weight).form >= Form.INT16:
-            x, x_scales = self._narrow_buffers(len(x), weight.inputs)
+            x = self._narrow_buffers(len(x), weight.inputs)
         panels = padded(weight.outputs) // PANEL
         # Small tasks even out the threads' ends; larger ones read x less often, while they fit the cache.
         plenty = panels >= 32 * self._threads and weight.values.nbytes // panels <= linear_kernels.CACHED_BYTES // 2
         task_panels = PANELS_AT_ONCE[0 if plenty else -1]
         tasks = -(-panels // task_panels)
         batch, product = self._batch(rows, pool), self._product(linear)
-        op = linear_kernels.Multiply(batch, product, x, x.stride(0), x_scales, task_panels, tasks)
+        op = linear_kernels.Multiply(batch, product, x, x.stride(0), task_panels, tasks)
         if narrow:
             self._phases.append(Phase(linear_kernels.narrow, op, Per.ROW, scratch=weight.inputs))
         self._phases.append(Phase(linear_kernels.multiply, op, Per.STEP, tasks, self.tile_rows * MAX_RANK))
@@ -141,7 +141,8 @@ class CpuKernels:
 
     def _matrix(self, weight: Weight) -> Matrix:
         form = Form.INT8 if weight.values.dtype == torch.int8 else self._weight_form
-        return Matrix(weight.values, weight.scales, form, block_function(form).address, weight.outputs, weight.inputs)
+        values, multiply_block = weight.values, block_function(form).address
+        return Matrix(values, values[0].nbytes, form, multiply_block, weight.outputs, weight.inputs)
 
     def _product(self, linear: Linear) -> Product:
         x, y, update = linear.buffers.x, linear.buffers.y, linear.buffers.update

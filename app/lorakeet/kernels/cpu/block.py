@@ -7,7 +7,7 @@ that, so it is written in LLVM's vectors of PANEL lanes, which the compiler fits
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, reduce
 from itertools import product
 from typing import Any
 
@@ -37,6 +37,7 @@ def block_function(form: Form) -> Any:
     def multiply_block(
         out: Floats,
         out_stride: int,
+        out_panel_stride: int,
         x: Floats,  # in the integer forms, each 32 bits hold a pair
         x_stride: int,
         rows: int,  # 1 to BLOCK_ROWS
@@ -46,13 +47,15 @@ def block_function(form: Form) -> Any:
         panel_bytes: int,
         panels: int,
         accumulate: bool,
-        ahead: Bytes,  # what to prefetch meanwhile,
-        ahead_bytes: int,  # and how much of it for each step of a panel
-        aside: Bytes,  # a second thing to prefetch
+        ahead: Bytes,  # what to prefetch meanwhile, in panels as far apart as the matrix's,
+        ahead_bytes: int,  # and how much of each at a step
+        aside: Bytes,  # a second thing to prefetch, in one run
         aside_bytes: int,
     ) -> None:
         shape, prefetches = (step_bytes, steps, panel_bytes, panels), (ahead, ahead_bytes, aside, aside_bytes)
-        _emit_block(code, (out, out_stride, x, x_stride, rows, matrix, *shape, accumulate, *prefetches))
+        _emit_block(
+            code, (out, out_stride, out_panel_stride, x, x_stride, rows, matrix, *shape, accumulate, *prefetches)
+        )
 
     multiply_block.__qualname__ += form.name  # cached forms would otherwise share a symbol
     return compiled(multiply_block)
@@ -69,7 +72,9 @@ def _emit_block(_: Any, form: Any, arguments: Any) -> Any:
 class _BlockWriter:
     def __init__(self, builder: Any, form: Form, arguments: list[Any]) -> None:
         self.b, self.form = builder, form
-        self.out, self.out_stride, self.x, self.x_stride, self.rows, self.matrix, *rest = arguments
+        self.out, self.out_stride, self.out_panel_stride, self.x, self.x_stride, self.rows, self.matrix, *rest = (
+            arguments
+        )
         self.step_bytes, self.steps, self.panel_bytes, self.panels, self.accumulate, *prefetches = rest
         self.ahead, self.ahead_bytes, self.aside, self.aside_bytes = prefetches
         self.sum_type = WORDS if form >= Form.INT16 else LANES
@@ -101,19 +106,19 @@ class _BlockWriter:
         if chains > 1:
             self._loop(whole, self.steps, 1, lambda step: steps_from(step, 1))
         for row, panel in places:
-            self._store([b.load(chain[row, panel]) for chain in sums], row, b.add(first_panel, I64(panel)))
+            index = b.add(first_panel, I64(panel))
+            self._store(self._total([b.load(chain[row, panel]) for chain in sums], xs[row], index), row, index)
 
     def _step(self, sums: dict[tuple[int, int], Any], xs: list[Any], first_panel: Any, panels: int, step: Any) -> None:
         b, weights = self.b, []
         for panel in range(panels):
-            offset = b.add(b.mul(b.add(first_panel, I64(panel)), self.panel_bytes), b.mul(step, self.step_bytes))
-            weights.append(self._load_weights(b.gep(self.matrix, [offset])))
-            progress = b.add(b.mul(b.add(first_panel, I64(panel)), self.steps), step)
-            self._prefetch(b.gep(self.ahead, [b.mul(progress, self.ahead_bytes)]))
+            index = b.add(first_panel, I64(panel))
+            weights.append(self._load_weights(self._address(self.matrix, index, step, self.step_bytes)))
+            self._prefetch(self._address(self.ahead, index, step, self.ahead_bytes))
         progress = b.add(b.mul(first_panel, self.steps), b.mul(step, I64(panels)))
         self._prefetch(b.gep(self.aside, [b.mul(progress, self.aside_bytes)]))
         for row, x_row in enumerate(xs):
-            x = self._shuffle(b.insert_element(LANES(None), b.load(b.gep(x_row, [step])), I32(0)), [0] * PANEL)
+            x = self._broadcast(x_row, step)
             for panel in range(panels):
                 b.store(self._multiply_add(b.load(sums[row, panel]), x, weights[panel]), sums[row, panel])
         # No load may move across this. Loading early would take registers that the sums need.
@@ -146,18 +151,30 @@ class _BlockWriter:
             return b.add(total, b.add(even, odd))
         return self._call(f"llvm.fmuladd.v{PANEL}f32", LANES, x, weights, total)
 
-    def _store(self, sums: list[Any], row: int, panel: Any) -> None:
+    def _total(self, sums: list[Any], x_row: Any, panel: Any) -> Any:
         b = self.b
-        total, *others = (b.sitofp(each, LANES) if self.sum_type is WORDS else each for each in sums)
-        for other in others:
-            total = b.fadd(total, other)
-        index = b.add(b.mul(I64(row), self.out_stride), b.mul(panel, I64(PANEL)))
+        if self.sum_type is LANES:
+            return reduce(b.fadd, sums)
+        column_scales = b.bitcast(self._address(self.matrix, panel, self.steps, self.step_bytes), LANES.as_pointer())
+        scales = b.fmul(self._broadcast(x_row, self.steps), b.load(column_scales, align=1))
+        return b.fmul(b.sitofp(reduce(b.add, sums), LANES), scales)
+
+    def _store(self, total: Any, row: int, panel: Any) -> None:
+        b = self.b
+        index = b.add(b.mul(I64(row), self.out_stride), b.mul(panel, self.out_panel_stride))
         address = b.bitcast(b.gep(self.out, [index]), LANES.as_pointer())
         with b.if_else(cgutils.is_true(b, self.accumulate)) as (adding, replacing):
             with adding:
                 b.store(b.fadd(b.load(address, align=4), total), address, align=4)
             with replacing:
                 b.store(total, address, align=4)
+
+    def _address(self, matrix: Any, panel: Any, step: Any, step_bytes: Any) -> Any:
+        return self.b.gep(matrix, [self.b.add(self.b.mul(panel, self.panel_bytes), self.b.mul(step, step_bytes))])
+
+    def _broadcast(self, x_row: Any, step: Any) -> Any:
+        value = self.b.load(self.b.gep(x_row, [step]))
+        return self._shuffle(self.b.insert_element(LANES(None), value, I32(0)), [0] * PANEL)
 
     def _opaque(self, pointer: Any) -> Any:
         """The same pointer in a register of its own. The compiler would work it out again at every step."""

@@ -31,7 +31,6 @@ class Multiply(NamedTuple):
     product: Product
     x: Floats  # product.x, or for the integer forms its narrow copy
     x_stride: int
-    x_scales: Floats  # by row, for integers
     task_panels: int  # a power of two
     tasks: int
 
@@ -58,7 +57,7 @@ def narrow(op: Multiply, row: int, scratch: Floats) -> None:
     for index in range(inputs):
         squares += (x[index] * inverse_peak) ** 2
     scale = peak * max(np.sqrt(squares) / float32(INTEGER_LENGTH), float32(1 / 32767))
-    op.x_scales[row] = scale + squares * ZERO  # so that a NaN or an infinity lives on
+    target[inputs + 1 >> 1] = scale + squares * ZERO  # so that a NaN or an infinity lives on
     inverse, values = ONE / scale, as_pointer(target, np.int16)
     for index in range(inputs):
         values[index] = np.int32(np.rint(x[index] * inverse))
@@ -97,7 +96,7 @@ def multiply_pooled(
         for row in range(0, rows, BLOCK_ROWS):
             call(
                 batch.multiply_block,
-                out + (row * out_stride + first * PANEL), out_stride, x + row * x_stride, x_stride,
+                out + (row * out_stride + first * PANEL), out_stride, PANEL, x + row * x_stride, x_stride,
                 min(BLOCK_ROWS, rows - row), part, step_bytes, depth, panel_bytes, min(group, panels - first),
                 accumulate, part + 2 * STREAM_AHEAD_BYTES, step_bytes, part, 0,
             )  # fmt: skip
@@ -105,30 +104,32 @@ def multiply_pooled(
 
 @kernel
 def _multiply_base(op: Multiply, task: int, updates: int) -> None:
-    """y = W x, for all rows and this task's columns."""
+    """y = W x, for all rows and this task's panels."""
     weight, rows, y_stride = op.product.weight, int(op.batch.counts[0]), op.product.y_stride
     streams, blocks = PANELS_AT_ONCE[min(rows, BLOCK_ROWS) - 1], -(-rows // BLOCK_ROWS)
-    first, panels = task * op.task_panels, max(op.task_panels, streams)
-    if first % panels:
+    joined = max(1, streams // op.task_panels)
+    if task % joined:
         return  # with so few rows, an earlier task takes these panels too
-    panels, paired = min(panels, -(-weight.outputs // PANEL) - first), int(weight.form >= Form.INT16)
+    first, apart = task * op.task_panels, 1
+    if streams == PANELS_AT_ONCE[0]:  # long streams are read fastest, so each panel follows one of the last task's
+        first, apart = task // joined, -(-op.tasks // joined)
+    panels = min(joined * op.task_panels, -(-(-(-weight.outputs // PANEL) - first) // apart))
+    paired = int(weight.form >= Form.INT16)
     steps, step_bytes = weight.inputs + paired >> paired, PANEL * item_size(weight.form) << paired
-    panel_bytes = steps * step_bytes
+    panel_bytes = weight.panel_bytes
     matrix, row = weight.values + first * panel_bytes, 0
     for block in range(blocks):
         # Only the first block of rows would wait for memory, so each fetches its share of the next task's panels.
-        ahead = panels * panel_bytes * (blocks + block) // blocks if blocks > 1 else STREAM_AHEAD_BYTES // streams
-        aside, aside_bytes = _adapter_part(op, updates * (task * blocks + block), updates, op.tasks * blocks)
+        ahead = panel_bytes * (panels * blocks + block) // blocks if blocks > 1 else STREAM_AHEAD_BYTES // streams
+        aside, aside_bytes = _adapter_part(op, updates * (task * blocks + block), updates * joined, op.tasks * blocks)
         aside_step = min(-(-aside_bytes // (panels * steps)), LINE_BYTES)
         count, y = (rows - row) // (blocks - block), op.product.y + (row * y_stride + first * PANEL)
         call(
             weight.multiply_block,
-            y, y_stride, op.x + row * op.x_stride, op.x_stride, count, matrix, step_bytes, steps, panel_bytes,
-            panels, 0, matrix + ahead, -(-step_bytes // blocks), aside if aside_bytes else matrix, aside_step,
+            y, y_stride, apart * PANEL, op.x + row * op.x_stride, op.x_stride, count,
+            matrix, step_bytes, steps, apart * panel_bytes, panels, 0,
+            matrix + ahead, -(-step_bytes // blocks), aside if aside_bytes else matrix, aside_step,
         )  # fmt: skip
-        if paired:
-            width = min(panels * PANEL, weight.outputs - first * PANEL)
-            _rescale(y, y_stride, op.x_scales + row, count, weight.scales + first * PANEL, width)
         row += count
 
 
@@ -141,14 +142,6 @@ def _adapter_part(op: Multiply, start: int, length: int, unit: int) -> tuple[Byt
     rank, down, up, _, _, _ = entry_at(op.batch, slot, module)
     factor_bytes = (up - down + rank * width) * size  # `up` lies just after `down`
     return op.batch.matrices + (down * size + factor_bytes * (start % unit) // unit), factor_bytes * length // unit
-
-
-@kernel
-def _rescale(y: Floats, stride: int, row_scales: Floats, rows: int, column_scales: Floats, width: int) -> None:
-    for row in range(rows):
-        out, row_scale = y + row * stride, row_scales[row]
-        for column in range(width):
-            out[column] *= row_scale * column_scales[column]
 
 
 @kernel

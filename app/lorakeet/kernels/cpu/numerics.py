@@ -10,6 +10,7 @@ from numba import types
 from numpy import float32
 
 from lorakeet.kernels.cpu.native import Bytes, Float, Floats, as_pointer, instruction, kernel
+from lorakeet.kernels.layout import PANEL
 
 # Numba makes a bare literal a float64, which would halve the speed of any loop that it touches.
 ZERO, HALF, ONE = float32(0), float32(0.5), float32(1)
@@ -22,8 +23,9 @@ ERF_SERIES = tuple(map(float32, (1.061405429, -1.453152027, 1.421413741, -0.2844
 class Form(IntEnum):
     """How a matrix is stored.
 
-    The integer forms are for instructions that multiply pairs of 16-bit values. Each column has a scale, and its
-    values at depths 2k and 2k + 1 are neighbours. x is narrowed to int16, with a scale for each row.
+    The integer forms are for instructions that multiply pairs of 16-bit values. A column's values at depths 2k
+    and 2k + 1 are neighbours, and a panel ends with a float32 scale for each column. x is narrowed to int16, and each
+    of its rows ends with a scale too.
     """
 
     FLOAT32 = 0
@@ -35,6 +37,7 @@ class Form(IntEnum):
 
 # The Euclidean length to which integer columns and rows are scaled. No sum of their products can then pass 2^31.
 INTEGER_LENGTH = 46000
+SCALES_BYTES = 4 * PANEL
 
 
 @kernel

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lorakeet.kernels.cpu.numerics import INTEGER_LENGTH, Form
+from lorakeet.kernels.cpu.numerics import INTEGER_LENGTH, SCALES_BYTES, Form
 from lorakeet.kernels.interface import Weight
 from lorakeet.kernels.layout import PANEL, padded, write_panels
 
@@ -21,19 +21,14 @@ class Packer:
 
     def pack(self, weight: Tensor, form: Form) -> Weight:
         (outputs, inputs), dtype, paired = weight.shape, STORED_TYPES[form], form >= Form.INT16
-        depth = inputs + inputs % 2 if paired else inputs
-        values = self._allocate(padded(outputs) * depth * dtype.itemsize).view(dtype)
-        scales = None if dtype.is_floating_point else torch.empty(outputs)
-        for start in range(0, outputs, ROWS_AT_ONCE):
-            part = weight[start : start + ROWS_AT_ONCE]
-            target = values[start * depth : (start + padded(len(part))) * depth]
-            if scales is not None:
-                part, scales[start : start + len(part)] = _scale_to_integers(part.float(), dtype)
-            if paired:  # a pair moves as one integer of twice the width
-                pair = torch.int16 if dtype == torch.int8 else torch.int32
-                part, target = F.pad(part.to(dtype), (0, inputs % 2)).contiguous().view(pair), target.view(pair)
-            write_panels(part, target)
-        return Weight(values, outputs, inputs, scales)
+        panel_bytes = (inputs + paired * (inputs % 2)) * PANEL * dtype.itemsize + paired * SCALES_BYTES
+        panels = self._allocate(padded(outputs) // PANEL * panel_bytes).view(-1, panel_bytes)
+        for part, target in zip(weight.split(ROWS_AT_ONCE), panels.split(ROWS_AT_ONCE // PANEL), strict=True):
+            if paired:
+                _write_integers(part.float(), target, dtype)
+            else:
+                write_panels(part, target.view(dtype))
+        return Weight(panels.view(dtype), outputs, inputs)
 
     def _allocate(self, size: int) -> Tensor:
         """From large NumPy arrays, for which NumPy asks for huge pages: a step reads every weight once, in order."""
@@ -44,7 +39,10 @@ class Packer:
         return taken
 
 
-def _scale_to_integers(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _write_integers(weight: Tensor, panels: Tensor, dtype: torch.dtype) -> None:
     scales = (weight.abs().amax(1) / torch.iinfo(dtype).max).clamp(min=1e-30)
-    scales = scales.maximum(torch.linalg.vector_norm(weight, dim=1) / INTEGER_LENGTH)
-    return (weight / scales[:, None]).round_(), scales
+    scales = scales.maximum(torch.linalg.vector_norm(weight, dim=1) / INTEGER_LENGTH)[:, None]
+    integers = F.pad((weight / scales).round_().to(dtype), (0, weight.shape[1] % 2)).contiguous()
+    pair = torch.int16 if dtype == torch.int8 else torch.int32  # it moves as one integer of twice the width
+    write_panels(integers.view(pair), panels[:, :-SCALES_BYTES].view(pair))
+    write_panels(scales, panels[:, -SCALES_BYTES:].view(torch.float32))

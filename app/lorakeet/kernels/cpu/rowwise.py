@@ -6,7 +6,7 @@ import numpy as np
 from numpy import float32
 
 from lorakeet.kernels.cpu.linear import finish_row, multiply_pooled
-from lorakeet.kernels.cpu.native import Floats, is_null, kernel
+from lorakeet.kernels.cpu.native import Floats, as_pointer, is_null, kernel
 from lorakeet.kernels.cpu.numerics import ONE, ZERO, Form, add, copy, exp, fill, normal_cdf, read, scale_by
 from lorakeet.kernels.cpu.structs import Batch, Matrix, Normalization, Product, entry_at, span_at, tile_at
 from lorakeet.kernels.layout import MAX_RANK, PANEL, Activation
@@ -148,7 +148,8 @@ def _read_pooled_row(batch: Batch, target: Floats, offset: int, depth: int, row:
 def _read_column(matrix: Matrix, target: Floats, column: int) -> None:
     """A table is packed as the head that may share it, so that its rows are columns."""
     paired = int(matrix.form >= Form.INT16)
-    steps, scale = matrix.inputs + paired >> paired, ONE if is_null(matrix.scales) else matrix.scales[column]
+    panel, lane = matrix.values + column // PANEL * matrix.panel_bytes, column % PANEL
+    scale = as_pointer(panel + matrix.panel_bytes, float32)[lane - PANEL] if paired else ONE
     for depth in range(matrix.inputs):
-        place = (column // PANEL * steps + (depth >> paired)) * PANEL + column % PANEL
-        target[depth] = scale * read(matrix.form, matrix.values, (place << paired) + (depth & paired))
+        place = (depth >> paired) * PANEL + lane
+        target[depth] = scale * read(matrix.form, panel, (place << paired) + (depth & paired))

@@ -27,7 +27,7 @@ class Batch(NamedTuple):
 
 class Matrix(NamedTuple):
     values: Bytes
-    scales: Floats
+    panel_bytes: int
     form: int
     multiply_block: int
     outputs: int
