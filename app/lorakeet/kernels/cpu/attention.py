@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from lorakeet.kernels.cpu.block import BLOCK_ROWS
-from lorakeet.kernels.cpu.linear import finish_row
+from lorakeet.kernels.cpu.linear import finish_tile
 from lorakeet.kernels.cpu.native import Bytes, Float, Floats, call, is_null, kernel
-from lorakeet.kernels.cpu.numerics import ONE, ZERO, copy, exponentiate, fill, item_size, largest, write
+from lorakeet.kernels.cpu.numerics import NEVER, copy, exponentiate, fill, item_size, largest, reciprocal, write
 from lorakeet.kernels.cpu.rowwise import normalize
 from lorakeet.kernels.cpu.structs import Batch, Normalization, Product, tile_at
 from lorakeet.kernels.layout import PAGE, PANEL
@@ -36,8 +36,9 @@ def write_cache(op: Attend, task: int, scratch: Floats) -> None:
     """For one tile: finishes q, k and v in source.y, and puts k and v into the cache."""
     batch, head_dim, size = op.batch, op.head_dim, item_size(op.batch.form)
     first, count, slot, start, pages = tile_at(batch, task)
+    finish_tile(batch, op.source, task)
     for position in range(start, start + count):
-        y = finish_row(batch, op.source, first + position - start, slot)
+        y = op.source.y + (first + position - start) * op.source.y_stride
         for head in range(op.heads + op.kv_heads):
             if not is_null(op.query_norm.weight):
                 normalize(batch, op.query_norm if head < op.heads else op.key_norm, slot, y + head * head_dim, head_dim)
@@ -75,7 +76,7 @@ def attend(op: Attend, task: int, scratch: Floats) -> None:
         for row in range(rows):
             token, head = divmod(block + row, group)
             out = op.target.x + ((first + token) * op.target.x_stride + (kv_head * group + head) * head_dim)
-            share, source = ONE / totals[row], mixed + row * width
+            share, source = reciprocal(totals[row]), mixed + row * width
             for index in range(head_dim):
                 out[index] = source[index] * share
 
@@ -97,10 +98,9 @@ def _score(op: Attend, scores: Floats, stride: int, queries: Floats, rows: int, 
 @kernel
 def _weigh(scores: Floats, first: int, last: int, length: int, scale: Float) -> Float:
     """The softmax's numerators over [first, last), and zero elsewhere. Returns their sum."""
-    visible = scores + first
-    fill(scores, ZERO, first)
-    fill(scores + last, ZERO, length - last)
-    return exponentiate(visible, visible, last - first, largest(visible, last - first), scale)
+    fill(scores, NEVER, first)
+    fill(scores + last, NEVER, length - last)
+    return exponentiate(scores, length, largest(scores, length), scale)  # whole pages leave no lanes over
 
 
 @kernel

@@ -18,7 +18,7 @@ from lorakeet.kernels.cpu.team import Per, Phase, Team
 from lorakeet.kernels.interface import Attention, Buffers, Embedding, Linear, Norm, Span, Weight
 from lorakeet.kernels.layout import MAX_RANK, PAGE, PANEL, AdapterPool, Rows, SamplerRows, padded
 
-NO_PRODUCT = Product(Matrix(None, 0, 0, 0, 0, 0), None, None, 0, None, 0, None, 0, None, 0)
+NO_PRODUCT = Product(Matrix(None, 0, 0, 0, 0, 0), None, None, 0, None, 0, None, 0, None, 0, None, 0)
 NO_NORM = Normalization(None, None, 0, 0, False)
 
 
@@ -47,7 +47,7 @@ class CpuKernels:
         # The spare panel keeps rows from lying a power of two apart, where they would crowd the same cache sets.
         width = padded(sum(span.width for span in spans)) + PANEL
         x = torch.zeros(rows, padded(inputs) + PANEL)
-        return Buffers(x, torch.empty(rows, width), torch.empty(rows, width + len(spans) * PANEL))
+        return Buffers(x, torch.empty(rows, width), torch.empty(rows, width + len(spans) * MAX_RANK))
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         self._phases = []
@@ -71,18 +71,12 @@ class CpuKernels:
         self._phases.append(Phase(rowwise.add_norm, op, Per.TILE))
 
     def multiply(self, rows: Rows, pool: AdapterPool, linear: Linear) -> None:
-        weight, x = linear.weight, linear.buffers.x
-        if narrow := self._matrix(weight).form >= Form.INT16:
-            x = self._narrow_buffers(len(x), weight.inputs)
-        panels = padded(weight.outputs) // PANEL
+        panels, panel_bytes = len(linear.weight.values), linear.weight.values[0].nbytes
         # Small tasks even out the threads' ends; larger ones read x less often, while they fit the cache.
-        plenty = panels >= 32 * self._threads and weight.values.nbytes // panels <= linear_kernels.CACHED_BYTES // 2
+        plenty = panels >= 32 * self._threads and panel_bytes <= linear_kernels.CACHED_BYTES // 2
         task_panels = PANELS_AT_ONCE[0 if plenty else -1]
         tasks = -(-panels // task_panels)
-        batch, product = self._batch(rows, pool), self._product(linear)
-        op = linear_kernels.Multiply(batch, product, x, x.stride(0), task_panels, tasks)
-        if narrow:
-            self._phases.append(Phase(linear_kernels.narrow, op, Per.ROW, scratch=weight.inputs))
+        op = linear_kernels.Multiply(self._batch(rows, pool), self._product(linear), task_panels, tasks)
         self._phases.append(Phase(linear_kernels.multiply, op, Per.STEP, tasks, self.tile_rows * MAX_RANK))
 
     def attend(self, rows: Rows, pool: AdapterPool, source: Linear, attention: Attention, target: Linear) -> None:
@@ -108,6 +102,7 @@ class CpuKernels:
             Phase(attention_kernels.write_cache, op, Per.TILE),
             Phase(attention_kernels.attend, op, Per.TILE, attention.kv_heads, scratch),
         )
+        self._narrow(rows, pool, target)
 
     def activate(self, rows: Rows, pool: AdapterPool, source: Linear, activation: int, target: Linear) -> None:
         op = rowwise.Activate(self._batch(rows, pool), self._product(source), activation, self._product(target))
@@ -119,15 +114,22 @@ class CpuKernels:
         for source, kept, width in (stream, kept_stream, stream.shape[1]), (x, target.buffers.x, target.weight.inputs):
             op = rowwise.Select(self._batch(rows, pool), source, source.stride(0), kept, kept.stride(0), width)
             self._phases.append(Phase(rowwise.select, op, Per.ROW))
+        self._narrow(rows, pool, target)
 
     def finish(self, rows: Rows, pool: AdapterPool, source: Linear) -> None:
-        op = rowwise.Finish(self._batch(rows, pool), self._product(source))
+        op = rowwise.OnProduct(self._batch(rows, pool), self._product(source))
         self._phases.append(Phase(rowwise.finish, op, Per.TILE))
 
     def sample(self, rows: SamplerRows, logits: Tensor) -> None:
         op = sampler.Sample(logits=logits, logits_stride=logits.stride(0), **_shared_fields(rows, sampler.Sample))
         self._counts = rows.count
         self._phases.append(Phase(sampler.sample, op, Per.ROW, scratch=sampler.SCRATCH_ROWS * rows.vocab_size))
+
+    def _narrow(self, rows: Rows, pool: AdapterPool, target: Linear) -> None:
+        """After a kernel whose tasks do not see whole rows of x."""
+        op = rowwise.OnProduct(self._batch(rows, pool), self._product(target))
+        if op.product.narrow is not None:
+            self._phases.append(Phase(rowwise.narrow, op, Per.TILE))
 
     def _batch(self, rows: Rows, pool: AdapterPool) -> Batch:
         self._counts = rows.counts
@@ -146,9 +148,11 @@ class CpuKernels:
 
     def _product(self, linear: Linear) -> Product:
         x, y, update = linear.buffers.x, linear.buffers.y, linear.buffers.update
+        matrix = self._matrix(linear.weight)
+        narrow = self._narrow_buffers(len(x), matrix.inputs) if matrix.form >= Form.INT16 else None
         return Product(
-            *(self._matrix(linear.weight), linear.bias, torch.tensor(linear.spans), len(linear.spans)),
-            *(x, x.stride(0), y, y.stride(0), update, update.stride(0)),
+            *(matrix, linear.bias, torch.tensor(linear.spans), len(linear.spans), x, x.stride(0)),
+            *(narrow, 0 if narrow is None else narrow.stride(0), y, y.stride(0), update, update.stride(0)),
         )
 
 

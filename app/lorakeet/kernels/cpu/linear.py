@@ -1,4 +1,4 @@
-"""Products with base weights and with adapters. Both kinds run in one phase, and `finish_row` joins them."""
+"""Products with base weights and with adapters. Both kinds run in one phase, and `finish_tile` joins them."""
 
 from typing import NamedTuple
 
@@ -9,13 +9,13 @@ from lorakeet.kernels.cpu.block import BLOCK_ROWS, PANELS_AT_ONCE
 from lorakeet.kernels.cpu.native import Bytes, Floats, as_pointer, call, is_null, kernel
 from lorakeet.kernels.cpu.numerics import (
     INTEGER_LENGTH,
-    ONE,
     ZERO,
     Form,
     add,
     copy,
     item_size,
-    largest,
+    largest_magnitude,
+    reciprocal,
     scale_by,
 )
 from lorakeet.kernels.cpu.structs import Batch, Product, entry_at, span_at, tile_at
@@ -24,13 +24,12 @@ from lorakeet.kernels.layout import MAX_RANK, PANEL
 LINE_BYTES = 64
 CACHED_BYTES = 96 << 10  # of a matrix, for all rows to meet before the next part: both fit a level 2 cache
 STREAM_AHEAD_BYTES = 1024
+MANY_ROWS = 8  # with so many, a tile's update costs more to pass through memory than its `up` does
 
 
 class Multiply(NamedTuple):
     batch: Batch
     product: Product
-    x: Floats  # product.x, or for the integer forms its narrow copy
-    x_stride: int
     task_panels: int  # a power of two
     tasks: int
 
@@ -46,40 +45,46 @@ def multiply(op: Multiply, task: int, scratch: Floats) -> None:
         _multiply_adapter(op, update, scratch)
 
 
-def narrow(op: Multiply, row: int, scratch: Floats) -> None:
-    """One row of x as int16, for the integer forms."""
-    inputs, x = op.product.weight.inputs, op.product.x + row * op.product.x_stride
-    target = op.x + row * op.x_stride
-    for index in range(inputs):
-        scratch[index] = abs(x[index])
-    peak, squares = max(largest(scratch, inputs), float32(1e-30)), ZERO
-    inverse_peak = ONE / peak
+@kernel
+def narrow_row(product: Product, row: int) -> None:
+    """Makes the row's int16 copy, if the product wants one. Whatever writes a row of x calls this."""
+    if is_null(product.narrow):
+        return
+    inputs, x = product.weight.inputs, product.x + row * product.x_stride
+    peak, squares = max(largest_magnitude(x, inputs), float32(1e-30)), ZERO
+    inverse_peak = reciprocal(peak)
     for index in range(inputs):
         squares += (x[index] * inverse_peak) ** 2
     scale = peak * max(np.sqrt(squares) / float32(INTEGER_LENGTH), float32(1 / 32767))
+    target = product.narrow + row * product.narrow_stride
     target[inputs + 1 >> 1] = scale + squares * ZERO  # so that a NaN or an infinity lives on
-    inverse, values = ONE / scale, as_pointer(target, np.int16)
+    inverse, values = reciprocal(scale), as_pointer(target, np.int16)
     for index in range(inputs):
         values[index] = np.int32(np.rint(x[index] * inverse))
 
 
 @kernel
-def finish_row(batch: Batch, product: Product, row: int, slot: int) -> Floats:
-    """Turns one row of y into gain * (y + update) + bias, and returns it."""
-    y = product.y + row * product.y_stride
+def finish_tile(batch: Batch, product: Product, tile: int) -> None:
+    """Turns its rows of y into gain * (y + update) + bias."""
+    first, rows, slot, _, _ = tile_at(batch, tile)
     for span in range(product.span_count):
         module, start, width = span_at(product, span)
-        rank, _, _, weight, gain, bias = entry_at(batch, slot, module)
-        update = product.update + (row * product.update_stride + start + span * PANEL)
-        if weight:
-            copy(y + start, update, width)
-        elif rank:
-            add(y + start, update, width)
-        if gain:
-            scale_by(y + start, batch.vectors + gain, width)
-        if bias or not is_null(product.bias):
-            add(y + start, batch.vectors + bias if bias else product.bias + start, width)
-    return y
+        rank, _, up, weight, gain, bias = entry_at(batch, slot, module)
+        ys, y_stride = product.y + (first * product.y_stride + start), product.y_stride
+        updates, stride = _update_at(product, first, span), product.update_stride
+        postponed = _postpones_up(rows, weight)
+        if rank and postponed:
+            multiply_pooled(batch, ys, y_stride, updates, stride, rows, up, rank, width, 1)
+        for row in range(rows):
+            y = ys + row * y_stride
+            if weight:
+                copy(y, updates + row * stride, width)
+            elif rank and not postponed:
+                add(y, updates + row * stride, width)
+            if gain:
+                scale_by(y, batch.vectors + gain, width)
+            if bias or not is_null(product.bias):
+                add(y, batch.vectors + bias if bias else product.bias + start, width)
 
 
 @kernel
@@ -116,6 +121,7 @@ def _multiply_base(op: Multiply, task: int, updates: int) -> None:
     panels = min(joined * op.task_panels, -(-(-(-weight.outputs // PANEL) - first) // apart))
     paired = int(weight.form >= Form.INT16)
     steps, step_bytes = weight.inputs + paired >> paired, PANEL * item_size(weight.form) << paired
+    x, x_stride = (op.product.narrow, op.product.narrow_stride) if paired else (op.product.x, op.product.x_stride)
     panel_bytes = weight.panel_bytes
     matrix, row = weight.values + first * panel_bytes, 0
     for block in range(blocks):
@@ -126,7 +132,7 @@ def _multiply_base(op: Multiply, task: int, updates: int) -> None:
         count, y = (rows - row) // (blocks - block), op.product.y + (row * y_stride + first * PANEL)
         call(
             weight.multiply_block,
-            y, y_stride, apart * PANEL, op.x + row * op.x_stride, op.x_stride, count,
+            y, y_stride, apart * PANEL, x + row * x_stride, x_stride, count,
             matrix, step_bytes, steps, apart * panel_bytes, panels, 0,
             matrix + ahead, -(-step_bytes // blocks), aside if aside_bytes else matrix, aside_step,
         )  # fmt: skip
@@ -146,16 +152,30 @@ def _adapter_part(op: Multiply, start: int, length: int, unit: int) -> tuple[Byt
 
 @kernel
 def _multiply_adapter(op: Multiply, update: int, scratch: Floats) -> None:
-    """update = up (down x), plus W x if the adapter replaces W, for one span of one tile."""
+    """update = up (down x), plus W x if the adapter replaces W, for one span of one tile. Or only down x."""
     batch, product = op.batch, op.product
     row, rows, slot, _, _ = tile_at(batch, update // product.span_count)
     span = update % product.span_count
-    module, start, width = span_at(product, span)
+    module, _, width = span_at(product, span)
     rank, down, up, weight, _, _ = entry_at(batch, slot, module)
     x, x_stride, inputs = product.x + row * product.x_stride, product.x_stride, product.weight.inputs
-    out, out_stride = product.update + (row * product.update_stride + start + span * PANEL), product.update_stride
+    out, out_stride = _update_at(product, row, span), product.update_stride
     if weight:
         multiply_pooled(batch, out, out_stride, x, x_stride, rows, weight, inputs, width, 0)
-    if rank:
+    if rank and _postpones_up(rows, weight):
+        multiply_pooled(batch, out, out_stride, x, x_stride, rows, down, inputs, rank, 0)
+    elif rank:
         multiply_pooled(batch, scratch, MAX_RANK, x, x_stride, rows, down, inputs, rank, 0)
         multiply_pooled(batch, out, out_stride, scratch, MAX_RANK, rows, up, rank, width, weight)
+
+
+@kernel
+def _postpones_up(rows: int, replacement: int) -> bool:
+    """Whether `finish_tile` applies `up`, straight into y."""
+    return rows >= MANY_ROWS and replacement == 0
+
+
+@kernel
+def _update_at(product: Product, row: int, span: int) -> Floats:
+    _, start, _ = span_at(product, span)
+    return product.update + (row * product.update_stride + start + span * MAX_RANK)

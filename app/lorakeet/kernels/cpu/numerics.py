@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numpy import float32
 
 from lorakeet.kernels.cpu.native import Bytes, Float, Floats, as_pointer, instruction, kernel
 from lorakeet.kernels.layout import PANEL
 
 # Numba makes a bare literal a float64, which would halve the speed of any loop that it touches.
-ZERO, HALF, ONE = float32(0), float32(0.5), float32(1)
-EXP_SERIES = tuple(float32(1 / math.factorial(power)) for power in reversed(range(8)))
+ZERO, HALF, ONE, NEVER = float32(0), float32(0.5), float32(1), float32(-np.inf)
+# A minimax fit of 2^x from -1/2 to 1/2: within 1e-7.
+POWER_SERIES = tuple(map(float32, (0.00132647274, 0.00967151297, 0.0555073375, 0.240222421, 0.693146978, 1)))
 # Abramowitz and Stegun 7.1.26: within 1.5e-7.
 ERF_STRETCH = float32(0.3275911)
 ERF_SERIES = tuple(map(float32, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0)))
@@ -74,12 +76,13 @@ def write(form: int, values: Bytes, stride: int, source: Floats, count: int) -> 
 
 @kernel
 def exp(x: Float) -> Float:
-    """2^n e^r, with r small enough for a short series. The C library's would keep a loop from using vectors."""
-    inside = x if x > float32(-87) else float32(-87)
-    inside = inside if inside < float32(88) else float32(88)
-    n = np.floor(inside * float32(1 / math.log(2)) + HALF)
-    value = _polynomial(EXP_SERIES, inside - n * float32(math.log(2))) * _from_bits(np.int32(np.int32(n) + 127 << 23))
-    return value if x >= float32(-87) else ZERO if x < ZERO else x
+    """2^n 2^r, with r small enough for a short series. The C library's would keep a loop from using vectors."""
+    power = x * float32(1 / math.log(2))
+    power = float32(-127) if power < float32(-127) else power  # whose 2^n is 0. In this form a NaN is kept
+    power = float32(128) if power > float32(128) else power
+    n = np.rint(power)
+    exponent = _to_bits(n + float32(2**23 + 127))  # in the low bits
+    return _polynomial(POWER_SERIES, power - n) * _from_bits(np.int32(exponent << 23))
 
 
 @kernel
@@ -99,14 +102,20 @@ def largest(values: Floats, count: int) -> Float:
 
 
 @kernel
-def exponentiate(target: Floats, values: Floats, count: int, top: Float, scale: Float) -> Float:
-    """target = exp(scale * (values - top)). Returns its sum."""
+def largest_magnitude(values: Floats, count: int) -> Float:
+    best = np.int32(0)
+    for index in range(count):
+        best = max(best, np.int32(_to_bits(values[index]) & 0x7FFFFFFF))
+    return _from_bits(best)
+
+
+@kernel
+def exponentiate(values: Floats, count: int, top: Float, scale: Float) -> Float:
+    """values = exp(scale * (values - top)). Returns their sum."""
     total = ZERO
     for index in range(count):
-        target[index] = values[index] - top
-    for index in range(count):
-        target[index] = exp(scale * target[index])
-        total += target[index]
+        values[index] = exp(scale * (values[index] - top))
+        total += values[index]
     return total
 
 
@@ -137,6 +146,18 @@ def fill(target: Floats, value: Float, count: int) -> None:
 @kernel
 def _flip_negative(bits: Any) -> Any:
     return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
+
+
+@instruction
+def reciprocal(_: Any, x: Any) -> Any:
+    """1 / x, fenced so that the compiler does not turn a loop's products with it back into divisions."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        fence_type = ir.FunctionType(ir.FloatType(), [ir.FloatType()])
+        fence = cgutils.get_or_insert_function(builder.module, fence_type, "llvm.arithmetic.fence.f32")
+        return builder.call(fence, [builder.fdiv(ir.FloatType()(1), *values)])
+
+    return types.float32(types.float32), emit
 
 
 @instruction

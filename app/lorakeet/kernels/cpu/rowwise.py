@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32
 
-from lorakeet.kernels.cpu.linear import finish_row, multiply_pooled
+from lorakeet.kernels.cpu.linear import finish_tile, multiply_pooled, narrow_row
 from lorakeet.kernels.cpu.native import Floats, as_pointer, is_null, kernel
-from lorakeet.kernels.cpu.numerics import ONE, ZERO, Form, add, copy, exp, fill, normal_cdf, read, scale_by
+from lorakeet.kernels.cpu.numerics import ONE, ZERO, Form, add, copy, exp, fill, normal_cdf, read, reciprocal, scale_by
 from lorakeet.kernels.cpu.structs import Batch, Matrix, Normalization, Product, entry_at, span_at, tile_at
 from lorakeet.kernels.layout import MAX_RANK, PANEL, Activation
 
@@ -54,12 +54,14 @@ class AddNorm(NamedTuple):
 def add_norm(op: AddNorm, task: int, scratch: Floats) -> None:
     first, count, slot, _, _ = tile_at(op.batch, task)
     width = op.target.weight.inputs
+    finish_tile(op.batch, op.source, task)
     for row in range(first, first + count):
         stream, x = op.stream + row * width, op.target.x + row * op.target.x_stride
         if op.source.span_count:
-            add(stream, finish_row(op.batch, op.source, row, slot), width)
+            add(stream, op.source.y + row * op.source.y_stride, width)
         copy(x, stream, width)
         normalize(op.batch, op.norm, slot, x, width)
+        narrow_row(op.target, row)
 
 
 class Activate(NamedTuple):
@@ -72,8 +74,9 @@ class Activate(NamedTuple):
 def activate(op: Activate, task: int, scratch: Floats) -> None:
     first, count, slot, _, _ = tile_at(op.batch, task)
     _, _, width = span_at(op.source, 0)
+    finish_tile(op.batch, op.source, task)
     for row in range(first, first + count):
-        y, x = finish_row(op.batch, op.source, row, slot), op.target.x + row * op.target.x_stride
+        y, x = op.source.y + row * op.source.y_stride, op.target.x + row * op.target.x_stride
         if op.activation == Activation.SILU:
             for index in range(width):
                 x[index] = y[index] / (ONE + exp(-y[index]))
@@ -89,6 +92,7 @@ def activate(op: Activate, task: int, scratch: Floats) -> None:
                 x[index] = y[index] / (ONE + exp(-z))
         if op.source.span_count == 2:
             scale_by(x, y + width, width)
+        narrow_row(op.target, row)
 
 
 class Select(NamedTuple):
@@ -104,15 +108,19 @@ def select(op: Select, row: int, scratch: Floats) -> None:
     copy(op.target + row * op.target_stride, op.source + op.batch.inputs[row] * op.source_stride, op.width)
 
 
-class Finish(NamedTuple):
+class OnProduct(NamedTuple):
     batch: Batch
-    source: Product
+    product: Product
 
 
-def finish(op: Finish, task: int, scratch: Floats) -> None:
-    first, count, slot, _, _ = tile_at(op.batch, task)
+def finish(op: OnProduct, task: int, scratch: Floats) -> None:
+    finish_tile(op.batch, op.product, task)
+
+
+def narrow(op: OnProduct, task: int, scratch: Floats) -> None:
+    first, count, _, _, _ = tile_at(op.batch, task)
     for row in range(first, first + count):
-        finish_row(op.batch, op.source, row, slot)
+        narrow_row(op.product, row)
 
 
 @kernel
@@ -128,7 +136,7 @@ def normalize(batch: Batch, norm: Normalization, slot: int, x: Floats, width: in
     for index in range(width):
         x[index] -= mean
         squares += x[index] * x[index]
-    scale = ONE / np.sqrt(squares / float32(width) + norm.epsilon)
+    scale = reciprocal(np.sqrt(squares / float32(width) + norm.epsilon))
     for index in range(width):
         x[index] *= scale * weight[index]
     if own_bias or not is_null(norm.bias):

@@ -6,11 +6,11 @@ import numpy as np
 from numpy import float32, uint32
 
 from lorakeet.kernels.cpu.native import Float, Floats, Ints, as_pointer, kernel
-from lorakeet.kernels.cpu.numerics import HALF, ONE, ZERO, add, copy, exponentiate, fill, largest
+from lorakeet.kernels.cpu.numerics import HALF, NEVER, ONE, ZERO, add, copy, exponentiate, fill, largest
 from lorakeet.kernels.layout import FAILED, LOGIT_LIMIT, MAX_ALTERNATIVES, Choice, Knob
 
 CHOICE_COLUMNS, KNOB_COLUMNS, RESULT_COLUMNS = len(Choice), len(Knob), 1 + MAX_ALTERNATIVES
-LIMIT, NEVER = float32(LOGIT_LIMIT), float32(-np.inf)
+LIMIT = float32(LOGIT_LIMIT)
 SCRATCH_ROWS = 4
 
 
@@ -50,7 +50,8 @@ def sample(op: Sample, row: int, scratch: Floats) -> None:
     tokens[0] = token
     if alternatives >= 0 and token != FAILED:
         top = largest(raw, size)
-        log_total = np.log(exponentiate(scratch, raw, size, top, ONE))
+        copy(scratch, raw, size)
+        log_total = np.log(exponentiate(scratch, size, top, ONE))
         _rank(raw, size, tokens + 1, alternatives)
         for column in range(1 + alternatives):
             logprobs[column] = np.float64(raw[tokens[column]]) - top - log_total
@@ -104,7 +105,8 @@ def _draw(logits: Floats, size: int, choice: Ints, knobs: Floats) -> int:
         fill(odds, ONE, size)
         cutoff, count = _threshold(logits, odds, ids, count, top, float32(choice[Choice.TOP_K.value]))
         count = _keep(logits, odds, ids, count, cutoff)
-    total = exponentiate(odds, logits, count, top, knobs[Knob.INVERSE_TEMPERATURE.value])
+    copy(odds, logits, count)
+    total = exponentiate(odds, count, top, knobs[Knob.INVERSE_TEMPERATURE.value])
     if knobs[Knob.TOP_P.value] < ONE:
         cutoff, count = _threshold(logits, odds, ids, count, top, max(knobs[Knob.TOP_P.value] * total, HALF))
     least, key_low, key_high = knobs[Knob.MIN_P.value], choice[Choice.KEY_LOW.value], choice[Choice.KEY_HIGH.value]

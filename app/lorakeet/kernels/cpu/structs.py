@@ -43,9 +43,11 @@ class Product(NamedTuple):
     span_count: int
     x: Floats
     x_stride: int
+    narrow: Floats  # x as the integer forms take it, or None
+    narrow_stride: int
     y: Floats
     y_stride: int
-    update: Floats  # as y, but with a spare panel after each span, which a product may overrun into
+    update: Floats  # as y, but with MAX_RANK spare columns after each span: it may hold `down x` instead
     update_stride: int
 
 
