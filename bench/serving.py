@@ -20,7 +20,11 @@ QUIET_SECONDS = 0.25
 
 @contextmanager
 def serve(
-    model: str, options: Sequence[str], adapters: Sequence[Path] = (), chat: bool = False
+    model: str,
+    options: Sequence[str],
+    adapters: Sequence[Path] = (),
+    chat: bool = False,
+    env: dict[str, str] | None = None,
 ) -> Iterator[tuple[Server, dict[str, Any]]]:
     """Yields the server, and its /health with the seconds that it took to get there."""
     with tempfile.TemporaryDirectory() as folder:
@@ -31,7 +35,7 @@ def serve(
         template.write_text(CHAT_TEMPLATE)
         own_options = ["--preload", preload, *(["--chat-template", template] if chat else [])]
         started = time.monotonic()
-        with running_server(model, *own_options, *options) as server:
+        with running_server(model, *own_options, *options, env=env) as server:
             health = wait_until(lambda: (response := server.http.get("/health")).is_success and response.json())
             yield server, health | {"seconds_to_healthy": time.monotonic() - started, "adapters": len(adapters)}
 

@@ -69,7 +69,7 @@ class Score(Struct, frozen=True, array_like=True):
     top_logprobs: list[float]
 
 
-class Output(Struct, array_like=True, omit_defaults=True):
+class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     """What one step gave one request. Its last output has `finish_reason` or `error`; a cancelled one has no last."""
 
     id: int

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from lorakeet.adapters.catalog import Catalog, Lease
 from lorakeet.api.generation import Choice, Generation
 from lorakeet.api.metrics import Metrics
+from lorakeet.api.pacing import Pacer
 from lorakeet.api.requests import Controls
 from lorakeet.engine.client import EngineClient
 from lorakeet.errors import InvalidInputError, NotFoundError, UnavailableError
@@ -70,6 +71,7 @@ class Generator:
     bos_tokens: tuple[int, ...]
     eos_tokens: tuple[int, ...]
     _ids: "itertools.count[int]" = field(default_factory=itertools.count)
+    _pacer: Pacer = field(default_factory=Pacer)
     _preparing: int = 0  # sequences that have a place in the queue, and are not yet with the engine
     # One thread, so that long prompts cannot take the engine's cores.
     _encoder: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "tokenizer"))
@@ -92,7 +94,9 @@ class Generator:
         finally:
             self._preparing -= places
         name = job.adapter if isinstance(job.adapter, str) else ""
-        generation = Generation(self.engine, self.metrics, arrived_at, name, lease.label if lease else None)
+        generation = Generation(
+            self.engine, self.metrics, self._pacer, arrived_at, name, lease.label if lease else None
+        )
         try:
             for given, prompt, max_tokens in zip(job.prompts, prompts, lengths, strict=True):
                 seed = secrets.randbits(48) if job.controls.seed is None else job.controls.seed % 2**64

@@ -42,6 +42,7 @@ async def serve(
         async with opener(settings) as service:
             listen(listener, settings.client_timeout)
             gc.freeze()  # or each full collection would walk all that was loaded, and pause every stream
+            gc.set_threshold(20_000)  # the default is less than a large batch's short-lived objects
             host = f"[{settings.host}]" if ":" in settings.host else settings.host
             signals: asyncio.Queue[int] = asyncio.Queue()
             for number in STOP_SIGNALS:

@@ -69,6 +69,7 @@ def serve(link: Link) -> None:
     futures.wait([grammars.tokenizer])
     engine = Engine(runner, grammars, link.send, link.wake)
     gc.freeze()  # or a full collection would walk all of torch in the middle of a stream
+    gc.set_threshold(20_000)  # the default is less than a large step's short-lived objects
     link.send(runner.describe())
     while True:
         for message in messages:
