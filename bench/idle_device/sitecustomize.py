@@ -6,6 +6,7 @@ The engine drives it as it does a GPU: one step ahead, with padded shapes. See h
 import os
 import sys
 import time
+from array import array
 
 TOKEN = 262  # a short word in the benchmark's vocabularies
 
@@ -39,7 +40,7 @@ def idle_the_device() -> None:
             if (seconds := done_at - time.monotonic()) > 0:
                 time.sleep(seconds)
             drawn = results()
-            drawn.tokens[:, 0] = TOKEN
+            drawn.tokens[: drawn.rows * sampler.COLUMNS] = array("i", [TOKEN]) * (drawn.rows * sampler.COLUMNS)
             return drawn
 
         return wait

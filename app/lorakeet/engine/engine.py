@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 
-import numpy as np
-
 from lorakeet.engine.grammars import Grammar, GrammarCompiler
 from lorakeet.engine.job import Job
 from lorakeet.errors import InvalidInputError, LorakeetError
@@ -100,7 +98,7 @@ class Engine:
                 job.grammar = self._compiling.pop(job).result()
                 self._scheduler.add(job.sequence)
 
-    def _fill_mask(self, sequence: Sequence, mask: np.ndarray) -> None:
+    def _fill_mask(self, sequence: Sequence, mask: memoryview) -> None:
         if (job := self._jobs.get(sequence.request.id)) and job.grammar:
             job.grammar.fill_mask(mask)
 
@@ -109,7 +107,7 @@ class Engine:
             return False
         (plan, wait), self._in_flight = self._in_flight, None
         results, row = wait(), 0
-        tokens = results.tokens[:, 0].tolist()
+        tokens = results.own_tokens()
         for chunk in plan.chunks:
             if job := self._jobs.get(chunk.sequence.request.id):  # else it ended while this step was on its way
                 try:

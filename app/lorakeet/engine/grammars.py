@@ -3,7 +3,6 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from lorakeet.errors import InvalidInputError
@@ -13,9 +12,8 @@ class Grammar:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
-    def fill_mask(self, mask: np.ndarray) -> None:
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
-        mask[:] = allowed[: len(mask)]
+    def fill_mask(self, mask: memoryview) -> None:
+        mask[:] = self._matcher.compute_bitmask()[: len(mask)]
 
     def consume(self, token: int) -> bool:
         """Whether the text is now complete."""

@@ -2,9 +2,8 @@
 
 from array import array
 from collections.abc import Callable
-from itertools import groupby
+from struct import Struct
 
-import numpy as np
 from torch import Tensor
 
 from lorakeet.kernels.layout import PAGE, Rows, Shape, Tile
@@ -13,6 +12,9 @@ from lorakeet.runtime.recordings import ByShape, Replay
 from lorakeet.runtime.transfer import Transfer
 from lorakeet.scheduling.scheduler import Limits
 from lorakeet.scheduling.sequence import StepPlan
+
+_tile = Struct(f"{len(Tile)}i").pack
+PADDING_TILE = _tile(*[0] * len(Tile))
 
 
 class Forward:
@@ -41,55 +43,55 @@ class Forward:
 
     def launch(self, plan: StepPlan, replacements: bool) -> None:
         """Leaves a row of logits for each score and draw of the plan, in its order."""
-        tiles: list[int] = []
+        tiles: list[bytes] = []
         tokens: list[int] = []
         kept: list[int] = []
         kept_slots: list[int] = []
-        pages = array("i")
+        pages, most = array("i"), self._tile_rows
         for sequence, start, end, scores, draws in plan.chunks:
-            row = len(tokens) - start  # plus a position
-            for position in range(start, end, self._tile_rows):
-                tiles += row + position, min(self._tile_rows, end - position), sequence.slot, position, len(pages)
+            row, slot = len(tokens) - start, sequence.slot  # plus a position
+            if end - start == 1:
+                tiles.append(_tile(row + start, 1, slot, start, len(pages)))
+            else:
+                tiles += (_tile(row + at, min(most, end - at), slot, at, len(pages)) for at in range(start, end, most))
             pages += sequence.pages
             tokens += sequence.tokens[start:end] or (-1 - sequence.seat,)  # not yet known here, but on the device
             if scores:
                 kept += range(row + scores.start, row + scores.stop)
-                kept_slots += [sequence.slot] * len(scores)
+                kept_slots += [slot] * len(scores)
             if draws:
                 kept.append(row + end - 1)
-                kept_slots.append(sequence.slot)
+                kept_slots.append(slot)
 
-        host = self._transfer.next_host()
-        replays = [self._stage(host, "read", tiles, tokens, replacements)]
+        self._transfer.next_host()
+        replays = [self._stage("read", tiles, tokens, replacements)]
         if kept:
-            replays.append(self._stage(host, "predict", self._runs(kept_slots), kept, replacements))
-        host["pages"][: len(pages)] = pages
-        self._transfer.upload("pages", len(pages))
+            replays.append(self._stage("predict", self._runs(kept_slots), kept, replacements))
+        self._transfer.write("pages", pages.tobytes())
+        self._transfer.upload("pages", len(pages) * pages.itemsize)
         for replay in replays:
             replay()
 
-    def _runs(self, slots: list[int]) -> list[int]:
-        tiles: list[int] = []
-        start = 0
-        for slot, run in groupby(slots):
-            end = start + len(list(run))
-            for row in range(start, end, self._tile_rows):
-                tiles += row, min(self._tile_rows, end - row), slot, 0, 0
-            start = end
+    def _runs(self, slots: list[int]) -> list[bytes]:
+        tiles, first = [], 0
+        for row, slot in enumerate([*slots, -1]):
+            if slot != slots[first] or row - first == self._tile_rows:
+                tiles.append(_tile(first, row - first, slots[first], 0, 0))
+                first = row
         return tiles
 
-    def _stage(
-        self, host: dict[str, np.ndarray], part: str, tiles: list[int], inputs: list[int], replacements: bool
-    ) -> Replay:
-        rows, tile_count = len(inputs), len(tiles) // len(Tile)
-        shape, replay = self._recordings[part].fitting(rows, rows == tile_count, replacements)
-        host[f"{part}_counts"][:] = rows, tile_count
-        host[f"{part}_inputs"][:rows] = inputs
-        host[f"{part}_tiles"].reshape(-1)[: len(tiles)] = tiles
-        host[f"{part}_tiles"][tile_count : shape.tiles] = 0
+    def _stage(self, part: str, tiles: list[bytes], inputs: list[int], replacements: bool) -> Replay:
+        shape, replay = self._recordings[part].fitting(len(inputs), len(inputs) == len(tiles), replacements)
+        self._transfer.write(f"{part}_counts", _integers([len(inputs), len(tiles)]))
+        self._transfer.write(f"{part}_inputs", _integers(inputs))
+        self._transfer.write(f"{part}_tiles", b"".join(tiles) + PADDING_TILE * (shape.tiles - len(tiles)))
         return replay
 
     def _rows(self, part: str, shape: Shape) -> Rows:
         arrays = self._transfer.device
         counts, tiles, inputs = (arrays[f"{part}_{name}"] for name in ("counts", "tiles", "inputs"))
         return Rows(shape, counts, tiles, inputs, arrays["pages"], self._last_tokens)
+
+
+def _integers(values: list[int]) -> bytes:
+    return array("i", values).tobytes()

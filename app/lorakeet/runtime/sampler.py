@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from struct import Struct
 from typing import NamedTuple
 
 import numpy as np
@@ -10,32 +11,50 @@ from torch import Tensor
 
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.layout import LOGIT_LIMIT, MAX_ALTERNATIVES, Choice, Knob, SamplerRows
-from lorakeet.messages import Score
+from lorakeet.messages import Sampling, Score
 from lorakeet.runtime.recordings import BySize, sizes
 from lorakeet.runtime.transfer import Transfer, send
 from lorakeet.scheduling.sequence import Sequence, StepPlan
 
 # Writes the tokens that a sequence's grammar allows next into one row of masks.
-FillMask = Callable[[Sequence, np.ndarray], None]
+FillMask = Callable[[Sequence, memoryview], None]
+
+
+COLUMNS = 1 + MAX_ALTERNATIVES
+KEY_BYTES = 8
+_choices = Struct(f"{Choice.KEY_LOW}i").pack  # all but the key
+_knobs = Struct(f"{len(Knob)}f").pack
+_count = Struct("i").pack
 
 
 class Results(NamedTuple):
-    """A row for each score and draw of a plan, in its order. Valid until two more steps have been launched."""
+    """A row of COLUMNS for each score and draw of a plan, in its order. Valid until two more steps are launched."""
 
-    tokens: np.ndarray
-    logprobs: np.ndarray
+    rows: int
+    tokens: "memoryview[int]"
+    logprobs: "memoryview[float]"
+
+    def own_tokens(self) -> list[int]:
+        return self.tokens[: self.rows * COLUMNS : COLUMNS].tolist()
 
     def score(self, row: int, alternatives: int) -> Score:
-        own, *others = self.logprobs[row, : 1 + alternatives].tolist()
-        return Score(own, self.tokens[row, 1 : 1 + alternatives].tolist(), others)
+        others = slice(row * COLUMNS + 1, row * COLUMNS + 1 + alternatives)
+        return Score(self.logprobs[row * COLUMNS], self.tokens[others].tolist(), list(self.logprobs[others]))
+
+
+class _Seat(NamedTuple):
+    """A sequence's rows of the sampler's inputs."""
+
+    choices: bytes
+    knobs: bytes
+    keys: bytes  # for each new token
 
 
 class Sampler:
     def __init__(self, kernels: Kernels, logits: Tensor, vocab_size: int, seats: int, max_rows: int) -> None:
         self._device, self._vocab_size = kernels.device, vocab_size
-        self._choices = np.zeros((seats, len(Choice)), np.int32)
-        self._knobs = np.zeros((seats, len(Knob)), np.float32)
-        self._seeds = np.zeros(seats, np.uint64)
+        self._on_gpu = self._device.type == "cuda"
+        self._seats: dict[int, _Seat] = {}
         # A seat's row is written before it is read, and on a CPU takes no memory until then.
         self._counts = torch.empty(seats, vocab_size, dtype=torch.int32, device=self._device)
         self._biases = torch.empty(seats, vocab_size, dtype=torch.float32, device=self._device)
@@ -47,8 +66,8 @@ class Sampler:
             knobs=(max_rows, len(Knob)),
             masks=(max_rows, -(-vocab_size // 32)),
         )
-        columns = 1 + MAX_ALTERNATIVES
-        self._outputs = Transfer(self._device, tokens=(max_rows, columns), logprobs=(max_rows, columns))
+        self._mask_bytes = self._inputs.device["masks"][0].nbytes
+        self._outputs = Transfer(self._device, tokens=(max_rows, COLUMNS), logprobs=(max_rows, COLUMNS))
         self._recordings = BySize(kernels, lambda size: kernels.sample(self._rows(size), logits), sizes(1, max_rows))
         send(np.zeros(vocab_size, np.int32), self._device)  # the first pinned buffer of a size stalls the device
 
@@ -60,58 +79,53 @@ class Sampler:
             _, replay = self._recordings.fitting(rows)
             replay()
         host = self._outputs.next_host()
-        self._outputs.download()
-        done = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+        scoring = any(chunk.scores or chunk.sequence.request.logprobs is not None for chunk in plan.chunks)
+        self._outputs.download("logprobs" if scoring else "tokens", 4 * rows * COLUMNS)
+        done = torch.cuda.current_stream().record_event() if self._on_gpu else None
 
         def wait() -> Results:
             if done is not None:
                 done.synchronize()
-            return Results(host["tokens"], host["logprobs"].view(np.float32))
+            return Results(rows, host["tokens"].cast("i"), host["logprobs"].cast("f"))
 
         return wait
 
     def _stage(self, plan: StepPlan, fill_mask: FillMask) -> int:
-        host = self._inputs.next_host()
-        seats: list[int] = []
-        positions: list[int] = []
-        scored: list[tuple[int, Sequence, range]] = []
-        masked_rows = 0
+        masks, masked_bytes = self._inputs.next_host()["masks"], 0
+        choices: list[bytes] = []
+        knobs: list[bytes] = []
         for sequence, _, end, scores, draws in plan.chunks:
+            request, seat = sequence.request, self._seats[sequence.seat]
             if scores:
-                scored.append((len(seats), sequence, scores))
-                seats += [sequence.seat] * len(scores)
-                positions += scores
+                for token in sequence.tokens[scores.start + 1 : scores.stop + 1]:
+                    choices += _choices(sequence.seat, token, request.prompt_logprobs, 0, 0, 0, 0), bytes(KEY_BYTES)
+                knobs += [seat.knobs] * len(scores)
             if draws:
-                if sequence.request.grammar is not None:
-                    fill_mask(sequence, host["masks"][len(seats)])
-                    masked_rows = len(seats) + 1
-                seats.append(sequence.seat)
-                positions.append(end)
-        rows, index = len(seats), np.array(seats, np.intp)
-        choices = host["choices"]
-        host["count"][0], choices[:rows] = rows, self._choices[index]
-        host["knobs"][:rows] = self._knobs[index].view(np.int32)
-        choices[:rows, Choice.KEY_LOW : Choice.KEY_HIGH + 1] = _keys(self._seeds[index], positions)
-        for row, sequence, scores in scored:
-            choices[row : row + len(scores), Choice.FORCED] = sequence.tokens[scores.start + 1 : scores.stop + 1]
-            choices[row : row + len(scores), Choice.ALTERNATIVES] = sequence.request.prompt_logprobs
-        self._inputs.upload("masks", host["masks"][:masked_rows].size)
-        return rows
+                if request.grammar is not None:
+                    masked_bytes = (len(knobs) + 1) * self._mask_bytes
+                    fill_mask(sequence, masks[masked_bytes - self._mask_bytes : masked_bytes])
+                key = (end - len(request.prompt)) * KEY_BYTES
+                choices += seat.choices, seat.keys[key : key + KEY_BYTES]
+                knobs.append(seat.knobs)
+        self._inputs.write("count", _count(len(knobs)))
+        self._inputs.write("choices", b"".join(choices))
+        self._inputs.write("knobs", b"".join(knobs))
+        self._inputs.upload("masks", masked_bytes)
+        return len(knobs)
 
     def _take_seat(self, sequence: Sequence) -> None:
         request, options, seat = sequence.request, sequence.request.sampling, sequence.seat
         penalties = options.repetition_penalty, options.presence_penalty, options.frequency_penalty
         penalized = penalties != (1, 0, 0)
-        self._choices[seat, : Choice.KEY_LOW] = (
+        choices = _choices(
             *(seat, -1, -1 if request.logprobs is None else request.logprobs, options.top_k),
             *(penalized, bool(options.logit_bias), request.grammar is not None),
         )
-        self._knobs[seat] = (
+        knobs = _knobs(
             _within_limit(1 / options.temperature) if options.temperature else 0,
             *(options.top_p, options.min_p, _within_limit(options.repetition_penalty), *penalties[1:]),
         )
-        digest = hashlib.sha256(f"{options.seed} {options.choice}".encode()).digest()
-        self._seeds[seat] = int.from_bytes(digest[:8])
+        self._seats[seat] = _Seat(choices, knobs, _keys(options, len(request.prompt), sequence.max_length))
         if penalized:  # after a preemption there is output to count as well
             counts = 2 * np.bincount(np.array(sequence.tokens[len(request.prompt) :], np.intp), None, self._vocab_size)
             counts[request.prompt] |= 1
@@ -142,10 +156,10 @@ def _within_limit(factor: float) -> float:
     return min(max(factor, 1 / LOGIT_LIMIT), LOGIT_LIMIT)
 
 
-def _keys(seeds: np.ndarray, positions: list[int]) -> np.ndarray:
-    """SplitMix64: for each seed its output at that position, as two int32."""
-    bits = seeds + np.array(positions, np.uint64) * 0x9E3779B97F4A7C15
+def _keys(options: Sampling, start: int, end: int) -> bytes:
+    """The outputs of SplitMix64 at these positions."""
+    digest = hashlib.sha256(f"{options.seed} {options.choice}".encode()).digest()
+    bits = np.arange(start, end, dtype=np.uint64) * 0x9E3779B97F4A7C15 + int.from_bytes(digest[:8])
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
-    keys: np.ndarray = (bits ^ bits >> 31).view(np.int32)
-    return keys.reshape(-1, 2)
+    return (bits ^ bits >> 31).tobytes()

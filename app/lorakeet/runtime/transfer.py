@@ -1,13 +1,23 @@
-"""Moves a step's small arrays between host and device without making either wait for the other."""
+"""Moves a step's small arrays between host and device without making either wait for the other.
+
+The host's side is plain bytes. After a step has swept the caches, one call into NumPy or torch takes as long as all of
+a small batch's Python.
+"""
 
 import math
 from itertools import cycle
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-ALIGNMENT = 16  # elements; Triton compiles a kernel again for a pointer that is aligned differently
+ALIGNMENT = 64  # bytes; Triton compiles a kernel again for a pointer that is aligned differently
+
+
+class _Side(NamedTuple):
+    whole: Tensor | memoryview  # only a copy to or from a GPU needs torch
+    arrays: dict[str, memoryview]
 
 
 class Transfer:
@@ -18,32 +28,43 @@ class Transfer:
 
     def __init__(self, device: torch.device, **shapes: tuple[int, ...]) -> None:
         self._places: dict[str, slice] = {}
-        self._shapes = shapes
-        size = 0
+        size, on_gpu = 0, device.type == "cuda"
         for name, shape in shapes.items():
-            self._places[name] = slice(size, size + math.prod(shape))
-            size += math.ceil(math.prod(shape) / ALIGNMENT) * ALIGNMENT
-        self._device_buffer = torch.zeros(size, dtype=torch.int32, device=device)
-        self.device = self._views(self._device_buffer)
-        buffers = [torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda") for _ in range(2)]
-        arrays = [{name: view.numpy() for name, view in self._views(buffer).items()} for buffer in buffers]
-        self._turns = cycle(zip(buffers, arrays, strict=True))
-        self._host_buffer = buffers[0]
+            self._places[name] = slice(size, size + 4 * math.prod(shape))
+            size += math.ceil(4 * math.prod(shape) / ALIGNMENT) * ALIGNMENT
+        buffer = torch.zeros(size, dtype=torch.uint8, device=device)
+        self.device = {name: buffer[place].view(torch.int32).view(shapes[name]) for name, place in self._places.items()}
+        self._on_device: Tensor | memoryview = buffer if on_gpu else buffer.numpy().data
 
-    def next_host(self) -> dict[str, np.ndarray]:
-        self._host_buffer, arrays = next(self._turns)
-        return arrays
+        def host_side() -> _Side:
+            buffer = torch.zeros(size, dtype=torch.uint8, pin_memory=on_gpu)
+            view = buffer.numpy().data
+            return _Side(buffer if on_gpu else view, {name: view[place] for name, place in self._places.items()})
 
-    def upload(self, last_array: str, used: int) -> None:
-        """Copies everything up to the first `used` elements of `last_array`."""
-        end = self._places[last_array].start + used
-        self._device_buffer[:end].copy_(self._host_buffer[:end], non_blocking=True)
+        self._turns = cycle((host_side(), host_side()))
+        self._host = next(self._turns)
 
-    def download(self) -> None:
-        self._host_buffer.copy_(self._device_buffer, non_blocking=True)
+    def next_host(self) -> dict[str, memoryview]:
+        self._host = next(self._turns)
+        return self._host.arrays
 
-    def _views(self, buffer: Tensor) -> dict[str, Tensor]:
-        return {name: buffer[place].view(self._shapes[name]) for name, place in self._places.items()}
+    def write(self, name: str, values: bytes) -> None:
+        """At the start of the host's array."""
+        self._host.arrays[name][: len(values)] = values
+
+    def upload(self, last_array: str, used_bytes: int) -> None:
+        """Copies everything up to the first bytes of `last_array`."""
+        _copy(self._on_device, self._host.whole, self._places[last_array].start + used_bytes)
+
+    def download(self, last_array: str, used_bytes: int) -> None:
+        _copy(self._host.whole, self._on_device, self._places[last_array].start + used_bytes)
+
+
+def _copy(target: Any, source: Any, size: int) -> None:
+    if isinstance(target, memoryview):
+        target[:size] = source[:size]
+    else:
+        target[:size].copy_(source[:size], non_blocking=True)
 
 
 def send(values: np.ndarray, device: torch.device) -> Tensor:
