@@ -98,10 +98,16 @@ def test_on_any_number_of_threads(tiny, alone, threads):
     assert_same(LocalEngine(tiny.folder, device="cpu", threads=threads).run(*requests(tiny)), alone)
 
 
-def test_on_the_triton_kernels_with_padded_shapes(tiny, alone):
+def test_on_the_triton_kernels_with_padded_shapes_and_a_cancellation(tiny, alone):
     pytest.importorskip("triton")
     engine = LocalEngine(tiny.folder, runs_ahead=True, kernels="triton", max_batch=6, max_step_tokens=48)
-    assert_same(engine.run(*requests(tiny, 5, max_tokens=3)), alone[:5])
+    kept, dropped = requests(tiny, 5, max_tokens=3), request([5, 6, 7], 30, adapter=list(tiny.oracles)[1])
+    for each in (dropped, *kept):
+        engine.engine.handle(each)
+    while not engine.answers[dropped.id].tokens:
+        engine.engine.step()
+    engine.engine.handle(Cancel(dropped.id))  # while its next step is on its way
+    assert_same(engine.wait_for(*kept), alone[:5])
 
 
 def test_a_stop_token_ends_a_request_that_was_already_running_ahead(tiny, alone):

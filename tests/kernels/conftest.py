@@ -21,7 +21,9 @@ def triton_kernels(dtype):
     pytest.importorskip("triton")
     from lorakeet.kernels.gpu.backend import TritonKernels
 
-    return TritonKernels(torch.device("cuda", 0) if torch.cuda.is_available() else CPU, dtype)
+    kernels = TritonKernels(torch.device("cuda", 0) if torch.cuda.is_available() else CPU, dtype)
+    kernels.can_chain |= kernels.device == CPU  # for the sanitizer to watch
+    return kernels
 
 
 def cpu_kernels(dtype, **options):
