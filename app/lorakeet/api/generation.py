@@ -11,7 +11,7 @@ from time import monotonic
 from msgspec.structs import replace
 
 from lorakeet.api.metrics import Metrics
-from lorakeet.api.pacing import Pacer
+from lorakeet.api.turns import Turns
 from lorakeet.engine.client import EngineClient
 from lorakeet.errors import InvalidInputError, LorakeetError, UnavailableError
 from lorakeet.messages import Generate, Output, Score
@@ -90,7 +90,7 @@ class Choice:
             if delta.first:
                 self._generation.wake()
             else:
-                self._generation.pacer.in_turn(self._generation.wake)
+                self._generation.turns.join(self._generation.wake)
 
     def on_failure(self, error: LorakeetError) -> None:
         self._generation.fail(error)
@@ -119,7 +119,7 @@ class Choice:
 class Generation:
     engine: EngineClient
     metrics: Metrics
-    pacer: Pacer
+    turns: Turns
     arrived_at: float
     adapter_name: str  # as the request gave it; empty for the base or a blend
     adapter_label: str | None  # with the versions that it got

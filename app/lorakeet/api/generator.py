@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from lorakeet.adapters.catalog import Catalog, Lease
 from lorakeet.api.generation import Choice, Generation
 from lorakeet.api.metrics import Metrics
-from lorakeet.api.pacing import Pacer
 from lorakeet.api.requests import Controls
+from lorakeet.api.turns import Turns
 from lorakeet.engine.client import EngineClient
 from lorakeet.errors import InvalidInputError, NotFoundError, UnavailableError
 from lorakeet.messages import Generate, Sampling
@@ -71,7 +71,7 @@ class Generator:
     bos_tokens: tuple[int, ...]
     eos_tokens: tuple[int, ...]
     _ids: "itertools.count[int]" = field(default_factory=itertools.count)
-    _pacer: Pacer = field(default_factory=Pacer)
+    _turns: Turns = field(default_factory=Turns)
     _preparing: int = 0  # sequences that have a place in the queue, and are not yet with the engine
     # One thread, so that long prompts cannot take the engine's cores.
     _encoder: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "tokenizer"))
@@ -95,7 +95,7 @@ class Generator:
             self._preparing -= places
         name = job.adapter if isinstance(job.adapter, str) else ""
         generation = Generation(
-            self.engine, self.metrics, self._pacer, arrived_at, name, lease.label if lease else None
+            self.engine, self.metrics, self._turns, arrived_at, name, lease.label if lease else None
         )
         try:
             for given, prompt, max_tokens in zip(job.prompts, prompts, lengths, strict=True):

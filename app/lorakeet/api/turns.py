@@ -1,43 +1,29 @@
-"""Bounds the rate of events over all streams.
+"""Streams send their events a few at a time, so that the event loop sees to everything else in between.
 
-An event costs ten times what a token does, mostly in the system's write. A GPU can make tokens faster than one
-process can send events, and new requests would then wait behind them. So past this rate, streams take turns, and each
-event holds all the tokens that came meanwhile. First and last tokens never wait.
+An event costs ten times what a token does, mostly in the system's write, and a GPU can make tokens faster than one
+process can send events. Events then get only the time that requests and the engine leave, and each holds the tokens
+that came while its stream stood in line. Nothing waits while the loop is idle.
 """
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from time import monotonic
 
-EVENTS_PER_SECOND = 8000  # about a quarter of a core
-BURST_SECONDS = 0.01  # how much of an unused allowance is kept
-TICK_SECONDS = 0.001
+EVENTS_AT_ONCE = 8
 
 
-class Pacer:
+class Turns:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._waiting: deque[Callable[[], None]] = deque()
-        self._spent_until = 0.0
+        self._line: deque[Callable[[], None]] = deque()
 
-    def in_turn(self, wake: Callable[[], None]) -> None:
-        if not self._waiting:
-            if self._spend():
-                wake()
-                return
-            self._loop.call_later(TICK_SECONDS, self._release)
-        self._waiting.append(wake)
+    def join(self, wake: Callable[[], None]) -> None:
+        if not self._line:
+            self._loop.call_soon(self._admit)
+        self._line.append(wake)
 
-    def _release(self) -> None:
-        while self._waiting and self._spend():
-            self._waiting.popleft()()
-        if self._waiting:
-            self._loop.call_later(TICK_SECONDS, self._release)
-
-    def _spend(self) -> bool:
-        now = monotonic()
-        if self._spent_until > now:
-            return False
-        self._spent_until = max(self._spent_until, now - BURST_SECONDS) + 1 / EVENTS_PER_SECOND
-        return True
+    def _admit(self) -> None:
+        for _ in range(min(EVENTS_AT_ONCE, len(self._line))):
+            self._line.popleft()()
+        if self._line:
+            self._loop.call_soon(self._admit)
