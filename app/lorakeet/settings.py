@@ -68,7 +68,7 @@ class Settings(EngineSettings):
     schema_timeout: float = Field(1, gt=0, description="CPU seconds that compiling a schema may take.")
     keep_alive: float = Field(10, gt=0, description="Seconds between comments on a stream that has nothing to say.")
     client_timeout: float = Field(
-        60, gt=0, le=86400, description="Seconds a client may take to send JSON or resume reading."
+        60, gt=0, le=86400, description="Seconds a client may take to send headers or JSON, or to resume reading."
     )
     drain_timeout: float = Field(25, ge=0, description="Seconds that open requests get to finish after SIGTERM.")
     step_timeout: float = Field(300, gt=0, description="Seconds after which an engine still in one step is hung.")

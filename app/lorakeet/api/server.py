@@ -10,7 +10,8 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 from lorakeet.api.service import Service, open_service
 from lorakeet.errors import StartupError
@@ -48,7 +49,7 @@ async def serve(
             for number in STOP_SIGNALS:
                 asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
             announce(f"http://{host}:{listener.getsockname()[1]}", service)
-            return await _host(service, listener, signals, settings.drain_timeout)
+            return await _host(service, listener, signals, settings)
 
 
 def reserve(host: str, port: int) -> socket.socket:
@@ -72,13 +73,15 @@ def listen(listener: socket.socket, client_timeout: float) -> None:
     listener.listen(socket.SOMAXCONN)
 
 
-def http_server(app: "ASGIApp") -> "uvicorn.Server":
+def http_server(app: "ASGIApp", client_timeout: float) -> "uvicorn.Server":
     """uvicorn, leaving signals and logs to its caller."""
     import uvicorn
 
+    from lorakeet.api.connection import Connection
+
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=cast(type[Connection], partial(Connection, client_timeout)),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -93,8 +96,8 @@ def http_server(app: "ASGIApp") -> "uvicorn.Server":
     return server
 
 
-async def _host(service: Service, listener: socket.socket, signals: asyncio.Queue[int], drain_timeout: float) -> int:
-    server = http_server(service.app)
+async def _host(service: Service, listener: socket.socket, signals: asyncio.Queue[int], settings: Settings) -> int:
+    server, drain_timeout = http_server(service.app, settings.client_timeout), settings.drain_timeout
     serving = asyncio.create_task(server.serve([listener]))
 
     async def until_interrupted(seconds: float | None) -> None:

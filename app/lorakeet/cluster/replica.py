@@ -81,7 +81,8 @@ class Replica:
         self._service = await self._stack.enter_async_context(open_service(settings))
         server.listen(listener, settings.client_timeout)
         self._turnstile = Turnstile(self._service.app)
-        for task in (server.http_server(self._turnstile).serve([listener]), self._exit_with_engine()):
+        http = server.http_server(self._turnstile, settings.client_timeout)
+        for task in (http.serve([listener]), self._exit_with_engine()):
             self._stack.callback(asyncio.create_task(task).cancel)
 
     async def __del__(self) -> None:
