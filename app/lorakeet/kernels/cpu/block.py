@@ -28,6 +28,8 @@ BUSY_SUMS = 8 if "+avx512f" in _FEATURES else 4  # independent sums that keep th
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 LANES, WORDS = ir.VectorType(ir.FloatType(), PANEL), ir.VectorType(I32, PANEL)
+HALF_PANEL = PANEL // 2
+EVEN_UP, TOP_HALVES = WORDS([16] * HALF_PANEL + [0] * HALF_PANEL), WORDS([-1 << 16] * PANEL)
 
 
 @cache
@@ -135,8 +137,9 @@ class _BlockWriter:
                 return load(ir.FloatType())
             case Form.FLOAT16:
                 return b.fpext(load(ir.HalfType()), LANES)
-            case Form.BFLOAT16:  # the top half of a float32
-                return b.bitcast(b.shl(b.zext(load(I16), WORDS), WORDS([16] * PANEL)), LANES)
+            case Form.BFLOAT16:  # the top half of a float32. Even columns, then odd ones, so that none changes lane
+                pairs = self._shuffle(load(I32, HALF_PANEL), [*range(HALF_PANEL)] * 2)
+                return b.bitcast(b.and_(b.shl(pairs, EVEN_UP), TOP_HALVES), LANES)
             case Form.INT16:
                 return load(I16, 2 * PANEL)
             case Form.INT8:
@@ -153,6 +156,8 @@ class _BlockWriter:
 
     def _total(self, sums: list[Any], x_row: Any, panel: Any) -> Any:
         b = self.b
+        if self.form is Form.BFLOAT16:
+            return self._shuffle(reduce(b.fadd, sums), [lane // 2 + lane % 2 * HALF_PANEL for lane in range(PANEL)])
         if self.sum_type is LANES:
             return reduce(b.fadd, sums)
         column_scales = b.bitcast(self._address(self.matrix, panel, self.steps, self.step_bytes), LANES.as_pointer())
