@@ -15,7 +15,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-START_SECONDS = 240
+START_SECONDS = 600  # a GPU's first start compiles for minutes
 GAUGES = ("lorakeet_requests_running", "lorakeet_requests_waiting", "lorakeet_kv_cache_usage_ratio")
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from lorakeet.kernels.cpu import attention as attention_kernels
 from lorakeet.kernels.cpu import linear as linear_kernels
 from lorakeet.kernels.cpu import rowwise, sampler
-from lorakeet.kernels.cpu.block import FASTEST_BFLOAT16, PANELS_AT_ONCE, block_function
+from lorakeet.kernels.cpu.block import BLOCK_ROWS, FASTEST_BFLOAT16, PANELS_AT_ONCE, block_function
 from lorakeet.kernels.cpu.numerics import Form
 from lorakeet.kernels.cpu.packing import STORED_TYPES, Packer
 from lorakeet.kernels.cpu.structs import Batch, Matrix, Normalization, Product
@@ -26,7 +26,7 @@ class CpuKernels:
     """Weights, adapters and the KV cache are stored in `dtype`. Everything between them is float32."""
 
     device = torch.device("cpu")
-    tile_rows = 24
+    tile_rows = 2 * BLOCK_ROWS  # small, so that a short prompt still has a task for each of several threads
     fixed_shapes = False
 
     def __init__(
