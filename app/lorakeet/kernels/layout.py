@@ -17,12 +17,13 @@ def padded(width: int) -> int:
 
 
 def write_panels(matrix: Tensor, target: Tensor) -> None:
-    """Lays out `matrix`, given as [width, depth], in the flat `target`, as AdapterPool describes."""
-    panels = target.view(-1, matrix.shape[1], PANEL).transpose(1, 2)
-    whole, rest = divmod(matrix.shape[0], PANEL)
-    panels[:whole] = matrix[: whole * PANEL].unflatten(0, (whole, PANEL))
+    """Lays out `matrix`, given as [..., width, depth], in `target`, as AdapterPool describes."""
+    *batch, width, depth = matrix.shape
+    panels = target.view(*batch, -1, depth, PANEL).transpose(-1, -2)
+    whole, rest = divmod(width, PANEL)
+    panels[..., :whole, :, :] = matrix[..., : whole * PANEL, :].unflatten(-2, (whole, PANEL))
     if rest:
-        panels[whole, :rest], panels[whole, rest:] = matrix[whole * PANEL :], 0
+        panels[..., whole, :rest, :], panels[..., whole, rest:, :] = matrix[..., whole * PANEL :, :], 0
 
 
 class Activation(IntEnum):

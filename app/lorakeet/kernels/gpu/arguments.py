@@ -4,6 +4,7 @@ Whatever differs from block to block is a pointer, so that all blocks share one 
 therefore named by the address of its row of the adapter table, which like every row lies on 16 bytes.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import triton.language as tl
@@ -57,8 +58,11 @@ class Normalizer(NamedTuple):
     centered: tl.constexpr
 
 
+_constant = lru_cache(None, typed=True)(tl.constexpr)  # recording a model asks for the same few at every launch
+
+
 def fixed(*values: float) -> list[tl.constexpr]:
-    return [tl.constexpr(value) for value in values]
+    return [*map(_constant, values)]
 
 
 def as_pool(pool: AdapterPool) -> Pool:
