@@ -3,7 +3,7 @@
 import json
 import select
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from http.client import HTTPResponse
 from urllib.parse import urlsplit
 
@@ -40,15 +40,18 @@ def test_headers_may_fill_the_limit_again_and_again_but_not_pass_it(guarded):
     [b"GET /", HEALTH + b"Transfer-Encoding: chunked\r\n\r\n0\r\nTrailer: "],
     ids=["address", "trailer"],
 )
-def test_nothing_else_is_taken_without_end(guarded, start):
-    with connect(guarded) as connection, pytest.raises(ConnectionError):
-        connection.sendall(start + b"a" * (64 << 20))
+def test_nothing_else_is_taken_without_end(server, start):
+    with connect(server) as connection, pytest.raises(ConnectionError):
+        connection.sendall(start + b"a" * (32 << 20))
 
 
-def test_headers_that_trickle_or_never_begin_are_cut_off(guarded):
-    with connect(guarded) as silent, connect(guarded) as trickling:
-        trickling.sendall(HEALTH + b"\r\n")
-        assert answer(trickling)[0] == 200
+def test_only_headers_that_have_begun_have_a_deadline(guarded):
+    with ExitStack() as stack:
+        unused, refused, stalled, trickling = (stack.enter_context(connect(guarded)) for _ in range(4))
+        refused.sendall(b"POST /generate HTTP/1.1\r\nContent-Length: 2\r\n\r\n")
+        assert answer(refused)[0] == 401
+        refused.sendall(b"{")
+        stalled.sendall(HEALTH)
         trickling.sendall(HEALTH + b"Cookie: ")
         with suppress(ConnectionError):
             for _ in range(600):
@@ -57,5 +60,9 @@ def test_headers_that_trickle_or_never_begin_are_cut_off(guarded):
                 trickling.sendall(b"a")
             else:
                 pytest.fail("each byte put off the deadline")
-        status, body = answer(silent)
+        status, body = answer(stalled)
         assert status == 408 and "2 s" in body["error"]["message"]
+        refused.sendall(b"}")
+        for connection in unused, refused:
+            connection.sendall(HEALTH + b"\r\n")
+            assert answer(connection)[0] == 200

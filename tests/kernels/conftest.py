@@ -50,7 +50,7 @@ class Slot:
     replaces: bool = False
 
 
-SLOTS = (Slot(), Slot((3, 16, 8)), Slot((16, 0, 40), extras=True), Slot((256, 0, 17), extras=True, replaces=True))
+SLOTS = (Slot(), Slot((3, 16, 256, 8)), Slot((16, 0, 40), extras=True), Slot((256, 0, 17), extras=True, replaces=True))
 
 
 class Rig:

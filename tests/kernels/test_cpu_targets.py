@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,13 @@ import sys
 from lorakeet.kernels.cpu.block import block_function
 from lorakeet.kernels.cpu.numerics import Form
 print(block_function(Form[sys.argv[1]])._library.get_asm_str())
+"""
+TEST_WITH_AVX512_SHAPES = """
+import sys, pytest
+from lorakeet.kernels.cpu import block
+block.PANELS_AT_ONCE, block.BUSY_SUMS = block.AVX512_SHAPES
+block.BLOCK_ROWS = len(block.PANELS_AT_ONCE)
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", "cpu-float32 or as-int16", sys.argv[1]]))
 """
 AVX512 = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
 
@@ -23,3 +31,9 @@ def test_a_form_compiles_to_its_avx512_instruction(form, instruction, tmp_path):
     command = [sys.executable, "-c", SHOW_ASSEMBLY, form]
     assembly = subprocess.run(command, env=os.environ | target, capture_output=True, text=True, check=True).stdout
     assert any(instruction in line and "zmm" in line for line in assembly.splitlines())
+
+
+def test_the_block_shapes_of_avx512_give_the_same_results_on_any_processor(tmp_path):
+    command = [sys.executable, "-c", TEST_WITH_AVX512_SHAPES, Path(__file__).with_name("test_operations.py")]
+    done = subprocess.run(command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

@@ -3,10 +3,12 @@
 import gc
 import random
 import threading
+import time
 from typing import NamedTuple
 
 import torch
 
+from lorakeet.kernels.cpu.atomics import add, load, yield_processor
 from lorakeet.kernels.cpu.native import Floats, Longs
 from lorakeet.kernels.cpu.team import Per, Phase, Team
 from support.server import wait_until
@@ -39,11 +41,30 @@ def test_each_task_runs_once_and_after_the_phase_before():
     assert cells.tolist() == expected.tolist()
 
 
-def test_its_threads_end_with_it():
+class Meeting(NamedTuple):
+    arrived: Longs
+    met: Longs
+
+
+def wait_for_the_others(op: Meeting, task: int, scratch: Floats) -> None:
+    add(op.arrived, 1)
+    for _ in range(10_000_000):
+        if load(op.arrived) % 3 == 0:
+            add(op.met, 1)
+            return
+        yield_processor()
+
+
+def test_its_threads_wake_for_each_replay_and_end_with_it():
     others = set(threading.enumerate())
     team = Team(3)
     own = set(threading.enumerate()) - others
-    assert len(own) == 2
-    del team
+    meeting = Meeting(*torch.zeros(2, 1, dtype=torch.int64))
+    replay = team.record([Phase(wait_for_the_others, meeting, Per.STEP, 3)], torch.zeros(2, dtype=torch.int32))
+    for _ in range(3):
+        replay()
+        time.sleep(0.1)  # for them to fall asleep
+    assert (len(own), int(meeting.met)) == (2, 9)
+    del team, replay
     gc.collect()
     wait_until(lambda: not any(thread.is_alive() for thread in own))

@@ -17,14 +17,16 @@ class Connection(HttpToolsProtocol):
         super().__init__(**options)
         self._client_timeout = client_timeout
         self._room = MAX_HEAD_BYTES  # for bytes that are no body's, which the parser keeps
+        self._in_head = False
         self._deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._set_deadline()
+        self._limit_the_wait()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._clear_deadline()
+        self._unset_keepalive_if_required()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -35,11 +37,15 @@ class Connection(HttpToolsProtocol):
             if not self._room:
                 error = TooLargeError(f"The address and headers are larger than the limit of {MAX_HEAD_BYTES:,} bytes.")
                 self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, error)
-        if self._deadline is None and not self._answering:
-            self._set_deadline()
+        if not self._answering:
+            self._limit_the_wait()
+
+    def on_message_begin(self) -> None:
+        self._in_head = True
+        super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        self._room = MAX_HEAD_BYTES
+        self._room, self._in_head = MAX_HEAD_BYTES, False
         self._clear_deadline()
         super().on_headers_complete()
 
@@ -51,9 +57,12 @@ class Connection(HttpToolsProtocol):
     def _answering(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
-    def _set_deadline(self) -> None:
-        error = InvalidInputError(f"The request's headers did not arrive within {self._client_timeout:g} s.")
-        self._deadline = self.loop.call_later(self._client_timeout, self._refuse, HTTPStatus.REQUEST_TIMEOUT, error)
+    def _limit_the_wait(self) -> None:
+        if not self._in_head:  # new, or past a refused body. uvicorn's idle timer runs only straight after an answer
+            self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+        elif self._deadline is None:
+            error = InvalidInputError(f"The request's headers did not arrive within {self._client_timeout:g} s.")
+            self._deadline = self.loop.call_later(self._client_timeout, self._refuse, HTTPStatus.REQUEST_TIMEOUT, error)
 
     def _clear_deadline(self) -> None:
         if self._deadline is not None:
@@ -61,7 +70,7 @@ class Connection(HttpToolsProtocol):
             self._deadline = None
 
     def _refuse(self, status: HTTPStatus, error: LorakeetError) -> None:
-        if not (self._answering or self.transport.is_closing()):
+        if self._in_head and not (self._answering or self.transport.is_closing()):
             body = encode_json(error_body(error))
             head = f"HTTP/1.1 {status} {status.phrase}\r\ncontent-type: application/json\r\nconnection: close\r\n"
             self.transport.write(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)

@@ -90,7 +90,7 @@ class Choice:
             if delta.first:
                 self._generation.wake()
             else:
-                self._generation.turns.join(self._generation.wake)
+                self._generation.turns.join(self._generation.wake_for_news)
 
     def on_failure(self, error: LorakeetError) -> None:
         self._generation.fail(error)
@@ -146,6 +146,10 @@ class Generation:
     def wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
+
+    def wake_for_news(self) -> None:
+        if self.news:  # or it was sent while the stream stood in line
+            self.wake()
 
     def fail(self, error: LorakeetError) -> None:
         self.error = self.error or error

@@ -6,7 +6,7 @@ that came while its stream stood in line. Nothing waits while the loop is idle.
 """
 
 import asyncio
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 
 EVENTS_AT_ONCE = 8
@@ -15,15 +15,17 @@ EVENTS_AT_ONCE = 8
 class Turns:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._line: deque[Callable[[], None]] = deque()
+        self._line: OrderedDict[Callable[[], None], None] = OrderedDict()
 
     def join(self, wake: Callable[[], None]) -> None:
+        """A stream that is in line already keeps its one place."""
         if not self._line:
             self._loop.call_soon(self._admit)
-        self._line.append(wake)
+        self._line[wake] = None
 
     def _admit(self) -> None:
         for _ in range(min(EVENTS_AT_ONCE, len(self._line))):
-            self._line.popleft()()
+            wake, _ = self._line.popitem(last=False)
+            wake()
         if self._line:
             self._loop.call_soon(self._admit)

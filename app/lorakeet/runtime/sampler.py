@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import lru_cache
 from struct import Struct
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from lorakeet.kernels.interface import Kernels
 from lorakeet.kernels.layout import LOGIT_LIMIT, MAX_ALTERNATIVES, Choice, Knob, SamplerRows
-from lorakeet.messages import Sampling, Score
+from lorakeet.messages import Score
 from lorakeet.runtime.recordings import BySize, sizes
 from lorakeet.runtime.transfer import Transfer, send
 from lorakeet.scheduling.sequence import Sequence, StepPlan
@@ -21,7 +22,7 @@ FillMask = Callable[[Sequence, memoryview], None]
 
 
 COLUMNS = 1 + MAX_ALTERNATIVES
-KEY_BYTES = 8
+KEY_BYTES, KEYS_AT_ONCE = 8, 256
 _choices = Struct(f"{Choice.KEY_LOW}i").pack  # all but the key
 _knobs = Struct(f"{len(Knob)}f").pack
 _count = Struct("i").pack
@@ -47,7 +48,7 @@ class _Seat(NamedTuple):
 
     choices: bytes
     knobs: bytes
-    keys: bytes  # for each new token
+    seed: int
 
 
 class Sampler:
@@ -104,8 +105,8 @@ class Sampler:
                 if request.grammar is not None:
                     masked_bytes = (len(knobs) + 1) * self._mask_bytes
                     fill_mask(sequence, masks[masked_bytes - self._mask_bytes : masked_bytes])
-                key = (end - len(request.prompt)) * KEY_BYTES
-                choices += seat.choices, seat.keys[key : key + KEY_BYTES]
+                key = end % KEYS_AT_ONCE * KEY_BYTES
+                choices += seat.choices, _keys(seat.seed, end // KEYS_AT_ONCE)[key : key + KEY_BYTES]
                 knobs.append(seat.knobs)
         self._inputs.write("count", _count(len(knobs)))
         self._inputs.write("choices", b"".join(choices))
@@ -125,7 +126,8 @@ class Sampler:
             _within_limit(1 / options.temperature) if options.temperature else 0,
             *(options.top_p, options.min_p, _within_limit(options.repetition_penalty), *penalties[1:]),
         )
-        self._seats[seat] = _Seat(choices, knobs, _keys(options, len(request.prompt), sequence.max_length))
+        digest = hashlib.sha256(f"{options.seed} {options.choice}".encode()).digest()
+        self._seats[seat] = _Seat(choices, knobs, int.from_bytes(digest[:8]))
         if penalized:  # after a preemption there is output to count as well
             counts = 2 * np.bincount(np.array(sequence.tokens[len(request.prompt) :], np.intp), None, self._vocab_size)
             counts[request.prompt] |= 1
@@ -156,10 +158,10 @@ def _within_limit(factor: float) -> float:
     return min(max(factor, 1 / LOGIT_LIMIT), LOGIT_LIMIT)
 
 
-def _keys(options: Sampling, start: int, end: int) -> bytes:
-    """The outputs of SplitMix64 at these positions."""
-    digest = hashlib.sha256(f"{options.seed} {options.choice}".encode()).digest()
-    bits = np.arange(start, end, dtype=np.uint64) * 0x9E3779B97F4A7C15 + int.from_bytes(digest[:8])
+@lru_cache(2048)
+def _keys(seed: int, block: int) -> bytes:
+    """The outputs of SplitMix64 at a block of positions."""
+    bits = np.arange(block * KEYS_AT_ONCE, (block + 1) * KEYS_AT_ONCE, dtype=np.uint64) * 0x9E3779B97F4A7C15 + seed
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
     return (bits ^ bits >> 31).tobytes()

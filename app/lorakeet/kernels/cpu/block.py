@@ -22,9 +22,10 @@ from lorakeet.kernels.layout import PANEL
 _FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
 FASTEST_BFLOAT16 = Form.INT16 if "+avx2" in _FEATURES else Form.BFLOAT16
 # For 1, 2, ... rows, the panels that fit in the registers. Few rows wait on memory, which several streams read faster.
-PANELS_AT_ONCE = (4, 4, 4, 4, 2, 2, 2, 2) if "+avx512f" in _FEATURES else (4, 2, 1, 1, 1, 1)
+# Then the independent sums that keep the multipliers from waiting.
+AVX512_SHAPES, OTHER_SHAPES = ((4, 4, 4, 4, 2, 2, 2, 2), 8), ((4, 2, 1, 1, 1, 1), 4)
+PANELS_AT_ONCE, BUSY_SUMS = AVX512_SHAPES if "+avx512f" in _FEATURES else OTHER_SHAPES
 BLOCK_ROWS = len(PANELS_AT_ONCE)
-BUSY_SUMS = 8 if "+avx512f" in _FEATURES else 4  # independent sums that keep the multipliers from waiting
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 LANES, WORDS = ir.VectorType(ir.FloatType(), PANEL), ir.VectorType(I32, PANEL)

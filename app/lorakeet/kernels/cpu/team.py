@@ -1,7 +1,7 @@
 """The one thread pool. Its threads go through a recording's phases together, and never come back to Python.
 
 A thread starts on its own share of a phase's tasks, so that it reads memory in order, then takes what is left of the
-others'. No phase waits for a thread, only for tasks: one that the system runs late, or not at all, delays nobody.
+others'. No phase waits for a thread, only for tasks: the rest do the share of one that the system runs late.
 Counters only ever rise, so however late a thread is, it finds the tasks of a past phase taken.
 """
 
