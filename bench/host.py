@@ -52,7 +52,7 @@ def main() -> None:
             runs = []
             for _ in range(args.runs):
                 before = [sum(process.cpu_times()[:2]) for process in processes]
-                [run] = measure(pool, Target(server.url, health["model"]), workload, 1)
+                [[run]] = measure(pool, [Target(server.url, health["model"])], workload, 1)
                 tokens = workload.clients * (workload.rounds + 1) * workload.new_tokens  # with the warming round
                 spent = (sum(process.cpu_times()[:2]) - start for process, start in zip(processes, before, strict=True))
                 runs.append((run["tokens_per_s"], *(1e6 * seconds / tokens for seconds in spent)))

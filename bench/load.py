@@ -82,18 +82,20 @@ def client_processes() -> Iterator[Pool]:
         yield pool
 
 
-def measure(pool: Pool, target: Target, workload: Workload, runs: int) -> list[dict[str, float | None]]:
-    """The figures of each run, after one round that warms the server up."""
+def measure(pool: Pool, targets: list[Target], workload: Workload, runs: int) -> list[list[dict[str, float | None]]]:
+    """For each server, the figures of each run after a round that warms it up. They take turns, as machines drift."""
     processes = max(1, min(workload.clients // CLIENTS_PER_PROCESS, MAX_PROCESSES))
     shares = [range(first, workload.clients, processes) for first in range(processes)]
     prefix = random.choices(WORDS, k=workload.prefix_tokens)
 
-    def send(rounds: int) -> list[Exchange]:
+    def send(target: Target, rounds: int) -> list[Exchange]:
         parts = pool.starmap(_run_clients, [(target, workload, prefix, share, rounds) for share in shares], 1)
         return [exchange for part in parts for exchange in part if exchange.client in workload.counted_clients]
 
-    send(rounds=1)
-    return [summarize(send(workload.rounds)) for _ in range(runs)]
+    for target in targets:
+        send(target, rounds=1)
+    by_run = [[summarize(send(target, workload.rounds)) for target in targets] for _ in range(runs)]
+    return [list(figures) for figures in zip(*by_run, strict=True)]
 
 
 def summarize(exchanges: list[Exchange]) -> dict[str, float | None]:

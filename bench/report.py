@@ -6,7 +6,8 @@ from typing import Any
 from workloads import Workload
 
 Row = dict[str, Any]
-HEADINGS = ("workload", "tokens/s", "range", "limit", "share", "bound by", "first ms", "p99", "ms/token", "cost")
+HEADINGS = ("workload", "tokens/s", "range", "peer", "ratio", "limit", "share", "bound by")
+HEADINGS += ("first ms", "p99", "ms/token", "cost")
 
 
 def make_row(name: str, workload: Workload, runs: list[Row], earlier: dict[str, Row]) -> Row:
@@ -22,6 +23,11 @@ def make_row(name: str, workload: Workload, runs: list[Row], earlier: dict[str, 
         too_costly = workload.allowed_cost is not None and cost > workload.allowed_cost
         row |= {"twin": workload.twin, "cost": cost, "allowed_cost": workload.allowed_cost, "too_costly": too_costly}
     return row | {"runs": runs}
+
+
+def add_peer(row: Row, runs: list[Row]) -> None:
+    peer = statistics.median(run[row["headline"]] for run in runs)
+    row |= {"peer": peer, "ratio": row[row["headline"]] / peer, "peer_runs": runs}
 
 
 def add_limit(row: Row, tokens_per_s: float, bound: str) -> None:
@@ -65,6 +71,8 @@ def _cells(row: Row) -> tuple[str, ...]:
         row["workload"] + (" *" if row["headline"] == "prompt_tokens_per_s" else ""),
         cell(row["headline"], ",.1f"),
         f"{(max(rates) - min(rates)) / row[row['headline']]:.0%}" if len(rates) > 1 else "",
+        cell("peer", ",.1f"),
+        cell("ratio", ".2f"),
         cell("limit", ",.0f"),
         cell("share", ".0%"),
         cell("bound", ""),

@@ -20,7 +20,7 @@ from typing import Any
 
 from load import LoadError, Target, client_processes, measure
 from lorakeet.errors import LorakeetError
-from report import make_row, render
+from report import add_peer, make_row, render
 from workloads import GROUPS, OPTIONS, SAMPLING, SCALED_GROUPS, WORKLOADS, Workload, select
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lorakeet-bench")
@@ -47,7 +47,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tokenizer", help="a folder with the tokenizer of a random model, to need no network")
     parser.add_argument("--build-only", action="store_true", help="print the folders of model and adapters, and stop")
     parser.add_argument("--url", help="time this OpenAI-style server, which is already running")
-    parser.add_argument("--llamacpp", action="store_true", help="with --url: choose adapters as llama.cpp does")
+    parser.add_argument("--against", nargs=2, metavar=("URL", "BASE_NAME"), help="time that server too, by turns")
+    parser.add_argument(
+        "--llamacpp", action="store_true", help="for the other server: choose adapters as llama.cpp does"
+    )
     ours = sys.argv[1 : [*sys.argv, "--"].index("--")]
     args = parser.parse_intermixed_args(ours)
     args.serve_options = sys.argv[len(ours) + 2 :]
@@ -58,8 +61,10 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--runs must be at least 1")
     if (args.url or args.build_only) and (args.serve_options or set(args.names) & set(SCALED_GROUPS)):
         parser.error("with --url or --build-only, name workloads or a group such as cpu or gpu, and no serve options")
-    if args.llamacpp and not args.url:
-        parser.error("--llamacpp needs --url")
+    if args.llamacpp and not (args.url or args.against):
+        parser.error("--llamacpp needs --url or --against")
+    if args.url and args.against:
+        parser.error("give only one of --url and --against")
     return args
 
 
@@ -70,16 +75,24 @@ def run_workloads(
     for name, workload in workloads.items():
         if args.greedy and workload.sampling == SAMPLING:
             workload = replace(workload, sampling=OPTIONS["greedy"])
-        rows[name] = row = make_row(name, workload, measure(pool, target, workload, args.runs), rows)
+        peers = [other_server(*args.against, args.llamacpp)] if args.against and workload.is_plain else []
+        runs, *peer_runs = measure(pool, [target, *peers], workload, args.runs)
+        rows[name] = row = make_row(name, workload, runs, rows)
+        if peers:
+            add_peer(row, *peer_runs)
         print(f"{name}: {row[row['headline']]:,.1f} {row['headline']}", file=sys.stderr)
         yield row
+
+
+def other_server(url: str, base_name: str, llamacpp: bool) -> Target:
+    return Target(url.rstrip("/").removesuffix("/v1"), base_name, llamacpp)
 
 
 def time_other_server(args: argparse.Namespace, report: dict[str, Any]) -> None:
     chosen = select(args.names, "cpu")
     report["skipped"] = {name: "it is for Lorakeet alone" for name, each in chosen.items() if not each.is_plain}
     plain = {name: each for name, each in chosen.items() if each.is_plain}
-    target = Target(args.url.rstrip("/").removesuffix("/v1"), args.model, args.llamacpp)
+    target = other_server(args.url, args.model, args.llamacpp)
     with client_processes() as pool:
         report["rows"] += run_workloads(args, pool, target, plain)
 

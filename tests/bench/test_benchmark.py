@@ -13,11 +13,14 @@ from support.models import oracle_logprobs
 
 sys.path.append(str(Path(__file__).parents[2] / "bench"))
 import exactness
+import host
 import perplexity
 import run
 import serving
+from load import Target, client_processes
 from report import render
 from subject import Subject
+from workloads import select
 
 NAMES = [*(f"cpu-batch-{name}" for name in ("generate", "chat", "labml", "prefix")), "cpu-schema-neighbours"]
 
@@ -88,6 +91,26 @@ def test_a_server_given_by_its_address(done):
     status, report = command(done.folder, "nobody", "cpu-solo-base", "--url", done.server.url)
     assert "answered 404" in status
     assert report["rows"] == []
+
+
+def test_a_peer_is_timed_on_the_rows_that_it_can_run(done):
+    server = done.server.url, done.tiny.model
+    args = SimpleNamespace(greedy=False, runs=2, against=server, llamacpp=False)
+    with client_processes() as pool:
+        plain, chat = run.run_workloads(args, pool, Target(*server), select(["cpu-batch-chat"], "cpu"))
+    peer_rates = [each["tokens_per_s"] for each in plain["peer_runs"]]
+    assert plain["ratio"] == pytest.approx(2 * plain["tokens_per_s"] / sum(peer_rates))
+    assert "peer" not in chat
+
+
+def test_the_host_is_timed_on_a_device_that_only_waits(done, capsys, monkeypatch):
+    monkeypatch.setattr(
+        sys, "argv", ["host.py", "cpu-mixed", "--step-ms", "5", "--runs", "1", "--cache", str(done.folder)]
+    )
+    host.main()
+    name, rate, *_ = capsys.readouterr().out.splitlines()[-1].split()
+    assert name == "cpu-mixed"
+    assert 0 < float(rate.replace(",", "")) <= 16 / 0.005
 
 
 def test_a_server_that_ignores_the_adapter_fails_the_run(done, monkeypatch):
