@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from lorakeet.engine.grammars import Grammar, GrammarCompiler
+import numpy as np
+
+from lorakeet.engine.grammars import Grammar, GrammarCompiler, MaskMaker
 from lorakeet.engine.job import Job
 from lorakeet.errors import InvalidInputError, LorakeetError
 from lorakeet.messages import Cancel, Command, Forget, Generate, Output, Report, Stats, Warm
@@ -25,6 +27,7 @@ class Engine:
         self._adapters = AdapterResidency(runner.adapters, runner.adapters.memory, runner.adapters.slots)
         self._pages = PagePool(runner.memory.pages, runner.memory.idle_pages)
         self._scheduler = Scheduler(runner.memory.limits, self._pages, self._adapters)
+        self._masks = MaskMaker(runner.threads)
         self._jobs: dict[int, Job] = {}
         self._compiling: dict[Job, Future[Grammar]] = {}
         self._in_flight: tuple[StepPlan, Callable[[], Results]] | None = None
@@ -43,7 +46,7 @@ class Engine:
         # The device works on this step while the host reads the last, whose tokens the grammars' masks need.
         collected = self._collect()
         if plan:
-            self._in_flight = plan, self._runner.sampler.launch(plan, self._fill_mask)
+            self._in_flight = plan, self._runner.sampler.launch(plan, self._fill_masks)
             if not self.runs_ahead:
                 self._collect()
         elif not collected:
@@ -98,9 +101,9 @@ class Engine:
                 job.grammar = self._compiling.pop(job).result()
                 self._scheduler.add(job.sequence)
 
-    def _fill_mask(self, sequence: Sequence, mask: memoryview) -> None:
-        if (job := self._jobs.get(sequence.request.id)) and job.grammar:
-            job.grammar.fill_mask(mask)
+    def _fill_masks(self, masks: np.ndarray, rows: list[tuple[Sequence, int]]) -> None:
+        jobs = [(self._jobs.get(sequence.request.id), row) for sequence, row in rows]
+        self._masks.fill(masks, [(job.grammar, row) for job, row in jobs if job and job.grammar])
 
     def _collect(self) -> bool:
         if self._in_flight is None:

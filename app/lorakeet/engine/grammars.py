@@ -3,27 +3,40 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from llguidance import LLMatcher, LLTokenizer
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask_par
 
 from lorakeet.errors import InvalidInputError
+
+MAX_MASK_THREADS = 16
 
 
 class Grammar:
     def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
-
-    def fill_mask(self, mask: memoryview) -> None:
-        mask[:] = self._matcher.compute_bitmask()[: len(mask)]
+        self.matcher = matcher
 
     def consume(self, token: int) -> bool:
         """Whether the text is now complete."""
-        self._matcher.consume_token(token)
+        self.matcher.consume_token(token)
         self.check()
-        return self._matcher.is_stopped()
+        return self.matcher.is_stopped()
 
     def check(self) -> None:
-        if self._matcher.is_error():
-            raise InvalidInputError(f"The grammar cannot be followed: {self._matcher.get_error().splitlines()[0]}")
+        if self.matcher.is_error():
+            raise InvalidInputError(f"The grammar cannot be followed: {self.matcher.get_error().splitlines()[0]}")
+
+
+class MaskMaker:
+    """A mask can take as long as a whole step of a GPU, so those of a step are made side by side."""
+
+    def __init__(self, threads: int) -> None:
+        self._executor = LLExecutor(min(threads, MAX_MASK_THREADS))
+
+    def fill(self, masks: np.ndarray, rows: list[tuple[Grammar, int]]) -> None:
+        """Writes the tokens that each grammar allows next into its row."""
+        if rows:
+            fill_next_token_bitmask_par(self._executor, [(grammar.matcher, row) for grammar, row in rows], masks)
 
 
 class GrammarCompiler:

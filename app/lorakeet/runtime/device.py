@@ -18,7 +18,7 @@ from lorakeet.settings import EngineSettings
 OLDEST_GPU = (8, 0)
 
 
-def choose_kernels(settings: EngineSettings, checkpoint: Checkpoint) -> Kernels:
+def choose_kernels(settings: EngineSettings, checkpoint: Checkpoint, threads: int) -> Kernels:
     device = _choose_device(settings.device)
     dtype = getattr(torch, _auto_dtype(device, checkpoint) if settings.dtype == "auto" else settings.dtype)
     on_cpu_kernels = device.type == "cpu" and settings.kernels == "auto"
@@ -30,7 +30,7 @@ def choose_kernels(settings: EngineSettings, checkpoint: Checkpoint) -> Kernels:
     if on_cpu_kernels:
         from lorakeet.kernels.cpu.backend import CpuKernels
 
-        return CpuKernels(dtype, settings.threads or usable_cores(), quantize=settings.quantize is not None)
+        return CpuKernels(dtype, threads, quantize=settings.quantize is not None)
     if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         raise StartupError("--kernels triton needs a GPU, or TRITON_INTERPRET=1 to run them slowly on a CPU.")
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")

@@ -8,7 +8,7 @@ from lorakeet.checkpoint.weights import Checkpoint
 from lorakeet.messages import Ready
 from lorakeet.models.build import DecoderBuilder
 from lorakeet.runtime.adapter_loader import AdapterLoader
-from lorakeet.runtime.device import choose_kernels
+from lorakeet.runtime.device import choose_kernels, usable_cores
 from lorakeet.runtime.forward import Forward
 from lorakeet.runtime.memory import plan_memory, release_scraps, usable_memory
 from lorakeet.runtime.sampler import Sampler
@@ -18,7 +18,8 @@ from lorakeet.settings import EngineSettings
 
 class Runner:
     def __init__(self, settings: EngineSettings, checkpoint: Checkpoint, wake: Callable[[], None]) -> None:
-        self.kernels = kernels = choose_kernels(settings, checkpoint)
+        self.threads = settings.threads or usable_cores()
+        self.kernels = kernels = choose_kernels(settings, checkpoint, self.threads)
         usable = usable_memory(kernels.device, settings.memory_share)
         self.memory = memory = plan_memory(settings, checkpoint, kernels, usable)
         limits, logit_rows = memory.limits, memory.logit_rows

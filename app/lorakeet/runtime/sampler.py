@@ -17,8 +17,8 @@ from lorakeet.runtime.recordings import BySize, sizes
 from lorakeet.runtime.transfer import Transfer, send
 from lorakeet.scheduling.sequence import Sequence, StepPlan
 
-# Writes the tokens that a sequence's grammar allows next into one row of masks.
-FillMask = Callable[[Sequence, memoryview], None]
+# Writes the tokens that each sequence's grammar allows next into its row of the masks.
+FillMasks = Callable[[np.ndarray, list[tuple[Sequence, int]]], None]
 
 
 COLUMNS = 1 + MAX_ALTERNATIVES
@@ -72,11 +72,11 @@ class Sampler:
         self._recordings = BySize(kernels, lambda size: kernels.sample(self._rows(size), logits), sizes(1, max_rows))
         send(np.zeros(vocab_size, np.int32), self._device)  # the first pinned buffer of a size stalls the device
 
-    def launch(self, plan: StepPlan, fill_mask: FillMask) -> Callable[[], Results]:
+    def launch(self, plan: StepPlan, fill_masks: FillMasks) -> Callable[[], Results]:
         """Returns a function that waits for the step and gives its results."""
         for sequence in plan.admitted:
             self._take_seat(sequence)
-        if rows := self._stage(plan, fill_mask):
+        if rows := self._stage(plan, fill_masks):
             _, replay = self._recordings.fitting(rows)
             replay()
         host = self._outputs.next_host()
@@ -91,8 +91,9 @@ class Sampler:
 
         return wait
 
-    def _stage(self, plan: StepPlan, fill_mask: FillMask) -> int:
-        masks, masked_bytes = self._inputs.next_host()["masks"], 0
+    def _stage(self, plan: StepPlan, fill_masks: FillMasks) -> int:
+        masks = self._inputs.next_host()["masks"]
+        masked: list[tuple[Sequence, int]] = []
         choices: list[bytes] = []
         knobs: list[bytes] = []
         for sequence, _, end, scores, draws in plan.chunks:
@@ -103,15 +104,16 @@ class Sampler:
                 knobs += [seat.knobs] * len(scores)
             if draws:
                 if request.grammar is not None:
-                    masked_bytes = (len(knobs) + 1) * self._mask_bytes
-                    fill_mask(sequence, masks[masked_bytes - self._mask_bytes : masked_bytes])
+                    masked.append((sequence, len(knobs)))
                 key = end % KEYS_AT_ONCE * KEY_BYTES
                 choices += seat.choices, _keys(seat.seed, end // KEYS_AT_ONCE)[key : key + KEY_BYTES]
                 knobs.append(seat.knobs)
         self._inputs.write("count", _count(len(knobs)))
         self._inputs.write("choices", b"".join(choices))
         self._inputs.write("knobs", b"".join(knobs))
-        self._inputs.upload("masks", masked_bytes)
+        if masked:
+            fill_masks(np.frombuffer(masks, np.int32).reshape(-1, self._mask_bytes // 4), masked)
+        self._inputs.upload("masks", (masked[-1][1] + 1) * self._mask_bytes if masked else 0)
         return len(knobs)
 
     def _take_seat(self, sequence: Sequence) -> None:
