@@ -28,7 +28,7 @@ class Grammar:
 
 
 class MaskMaker:
-    """A mask can take as long as a whole step of a GPU, so those of a step are made side by side."""
+    """A mask can take half a millisecond, so those of a step are made side by side."""
 
     def __init__(self, threads: int) -> None:
         self._executor = LLExecutor(min(threads, MAX_MASK_THREADS))
