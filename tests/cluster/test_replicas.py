@@ -220,9 +220,10 @@ def test_a_death_fails_only_its_own_requests_and_loses_no_adapter(fleet, plain, 
             assert served_logprobs(fleet, f"a{index}") == expected_logprobs(oracle)
 
         (survivor,) = wait_until(lambda: len(left := running(fleet).keys() & before.keys()) == 1 and left)
-        wait_until(lambda: sum(ending.done() for ending in endings) == 7 - before[survivor])
-        errors = {ending.result()["error"]["type"] for ending in endings if ending.done()}
-        assert errors == {"unavailable_error"}
+        wait_until(lambda: sum(ending.done() for ending in endings) >= 7 - before[survivor])
+        ended = [ending.result() for ending in endings if ending.done()]
+        assert len(ended) == 7 - before[survivor], (ended, fleet.log()[-4000:])
+        assert {event["error"]["type"] for event in ended} == {"unavailable_error"}
         assert running(fleet)[survivor] == before[survivor] > 0
     wait_until(lambda: [*running(fleet).values()] == [0, 0], START_SECONDS)
     with endless_streams(fleet, 4):
