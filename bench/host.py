@@ -16,8 +16,6 @@ from load import Target, client_processes, measure
 from run import CACHE
 from workloads import WORKLOADS
 
-GPU_DEFAULTS = ["--max-batch", "256", "--max-step-tokens", "4096"]
-
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -31,19 +29,17 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     import serving  # not at the top: every client process loads this file, and does without torch
-    from making import Adapters, make_model
+    from lorakeet.runtime.memory import GPU
+    from subject import Subject
 
     args = parse_arguments()
-    model, workloads = (
-        str(make_model("tiny", args.cache, args.tokenizer)),
-        {name: WORKLOADS[name] for name in args.names},
-    )
-    maker = Adapters(model, args.cache)
-    adapters = sorted({folder for each in workloads.values() for folder in maker.make(each.kind, each.adapters)})
+    subject, workloads = Subject("tiny", args.cache, args.tokenizer, []), {name: WORKLOADS[name] for name in args.names}
+    adapters = subject.make_adapters(workloads.values())
+    options = ["--max-batch", str(GPU.seats), "--max-step-tokens", str(GPU.step_tokens)]
     device = {"PYTHONPATH": str(Path(__file__).with_name("idle_device")), "STEP_SECONDS": str(args.step_ms / 1e3)}
     print("workload           tokens/s  requests/s  HTTP us/token  engine us/token")
     with (
-        serving.serve(model, GPU_DEFAULTS, adapters, chat=True, env=device) as (server, health),
+        serving.serve(subject.model, options, adapters, chat=True, env=device) as (server, health),
         client_processes() as pool,
     ):
         serving.resident_bytes_at_rest(server)
