@@ -12,6 +12,7 @@ from lorakeet.kernels.layout import FAILED, LOGIT_LIMIT, MAX_ALTERNATIVES, Choic
 CHOICE_COLUMNS, KNOB_COLUMNS, RESULT_COLUMNS = len(Choice), len(Knob), 1 + MAX_ALTERNATIVES
 LIMIT = float32(LOGIT_LIMIT)
 SCRATCH_ROWS = 4
+BUNCH = 128  # tokens with one maximum
 
 
 class Sample(NamedTuple):
@@ -99,12 +100,13 @@ def _draw(logits: Floats, size: int, choice: Ints, knobs: Floats) -> int:
         while logits[token] != top:
             token += 1
         return token
-    for index in range(size):
-        ids[index] = index
-    if choice[Choice.TOP_K.value]:
-        fill(odds, ONE, size)
-        cutoff, count = _threshold(logits, odds, ids, count, top, float32(choice[Choice.TOP_K.value]))
-        count = _keep(logits, odds, ids, count, cutoff)
+    top_k = choice[Choice.TOP_K.value]
+    if top_k:
+        count = _shortlist(logits, odds, ids, size, top, top_k, noise)
+        cutoff, count = _keep_best(logits, odds, ids, count, top, top_k)
+    else:
+        for index in range(size):
+            ids[index] = index
     copy(odds, logits, count)
     total = exponentiate(odds, count, top, knobs[Knob.INVERSE_TEMPERATURE.value])
     if knobs[Knob.TOP_P.value] < ONE:
@@ -116,6 +118,31 @@ def _draw(logits: Floats, size: int, choice: Ints, knobs: Floats) -> int:
         bits = _scramble(uint32(_scramble(uint32(ids[index] ^ key_low)) + key_high))
         noise[index] = (float32(bits) + HALF) * float32(2.0**-32)
     return int(ids[_race(odds, noise, count)])
+
+
+@kernel
+def _shortlist(logits: Floats, spare: Floats, ids: Ints, size: int, top: Float, top_k: int, maxima: Floats) -> int:
+    """Moves a few tokens to the front, among them the best k: none of those is below the k-th best bunch's maximum."""
+    count = -(-size // BUNCH)
+    starts = as_pointer(maxima + count, np.int32)
+    for bunch in range(count):
+        maxima[bunch], starts[bunch] = largest(logits + bunch * BUNCH, min(BUNCH, size - bunch * BUNCH)), bunch * BUNCH
+    floor, count = _keep_best(maxima, spare, starts, count, top, top_k)
+    kept = 0
+    for bunch in range(count):
+        for token in range(starts[bunch], min(starts[bunch] + BUNCH, size)):
+            if logits[token] >= floor:
+                logits[kept], ids[kept] = logits[token], token
+                kept += 1
+    return kept
+
+
+@kernel
+def _keep_best(logits: Floats, spare: Floats, ids: Ints, count: int, top: Float, wanted: int) -> tuple[Float, int]:
+    """With ties for the last place. Returns a value that only they reach, and their number."""
+    fill(spare, ONE, count)
+    cutoff, count = _threshold(logits, spare, ids, count, top, float32(wanted))
+    return cutoff, _keep(logits, spare, ids, count, cutoff)
 
 
 @kernel
