@@ -17,7 +17,7 @@ print(block_function(Form[sys.argv[1]])._library.get_asm_str())
 TEST_WITH_AVX512_SHAPES = """
 import sys, pytest
 from lorakeet.kernels.cpu import block
-block.PANELS_AT_ONCE, block.BUSY_SUMS = block.AVX512_SHAPES
+block.PANELS_AT_ONCE, block.BUSY_SUMS, block.STREAM_AHEAD_BYTES = block.AVX512_SHAPES
 block.BLOCK_ROWS = len(block.PANELS_AT_ONCE)
 sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", "cpu-float32 or as-int16", sys.argv[1]]))
 """

@@ -10,7 +10,7 @@ from torch import Tensor
 from lorakeet.kernels.cpu import attention as attention_kernels
 from lorakeet.kernels.cpu import linear as linear_kernels
 from lorakeet.kernels.cpu import rowwise, sampler
-from lorakeet.kernels.cpu.block import BLOCK_ROWS, FASTEST_BFLOAT16, PANELS_AT_ONCE, block_function
+from lorakeet.kernels.cpu.block import BLOCK_ROWS, FASTEST_BFLOAT16, MOST_PANELS, PANELS_AT_ONCE, block_function
 from lorakeet.kernels.cpu.numerics import Form
 from lorakeet.kernels.cpu.packing import STORED_TYPES, Packer
 from lorakeet.kernels.cpu.structs import Batch, Matrix, Normalization, Product
@@ -74,7 +74,7 @@ class CpuKernels:
         panels, panel_bytes = len(linear.weight.values), linear.weight.values[0].nbytes
         # Small tasks even out the threads' ends; larger ones read x less often, while they fit the cache.
         plenty = panels >= 32 * self._threads and panel_bytes <= linear_kernels.CACHED_BYTES // 2
-        task_panels = PANELS_AT_ONCE[0 if plenty else -1]
+        task_panels = MOST_PANELS if plenty else PANELS_AT_ONCE[-1]
         tasks = -(-panels // task_panels)
         op = linear_kernels.Multiply(self._batch(rows, pool), self._product(linear), task_panels, tasks)
         self._phases.append(Phase(linear_kernels.multiply, op, Per.STEP, tasks, self.tile_rows * MAX_RANK))

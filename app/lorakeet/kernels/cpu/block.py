@@ -21,11 +21,12 @@ from lorakeet.kernels.layout import PANEL
 
 _FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
 FASTEST_BFLOAT16 = Form.INT16 if "+avx2" in _FEATURES else Form.BFLOAT16
-# For 1, 2, ... rows, the panels that fit in the registers. Few rows wait on memory, which several streams read faster.
-# Then the independent sums that keep the multipliers from waiting.
-AVX512_SHAPES, OTHER_SHAPES = ((4, 4, 4, 4, 2, 2, 2, 2), 8), ((4, 2, 1, 1, 1, 1), 4)
-PANELS_AT_ONCE, BUSY_SUMS = AVX512_SHAPES if "+avx512f" in _FEATURES else OTHER_SHAPES
-BLOCK_ROWS = len(PANELS_AT_ONCE)
+# For 1, 2, ... rows, the panels that are read at once. The registers limit that, and few rows wait on memory, which
+# Zen 3 reads fastest in several streams and Zen 5 in one. Then the independent sums that keep the multipliers from
+# waiting, and how far ahead all streams together prefetch.
+AVX512_SHAPES, OTHER_SHAPES = ((1, 1, 1, 1, 2, 2, 2, 2), 8, 4096), ((4, 2, 1, 1, 1, 1), 4, 1024)
+PANELS_AT_ONCE, BUSY_SUMS, STREAM_AHEAD_BYTES = AVX512_SHAPES if "+avx512f" in _FEATURES else OTHER_SHAPES
+BLOCK_ROWS, MOST_PANELS = len(PANELS_AT_ONCE), 4
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 LANES, WORDS = ir.VectorType(ir.FloatType(), PANEL), ir.VectorType(I32, PANEL)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32
 
-from lorakeet.kernels.cpu.block import BLOCK_ROWS, PANELS_AT_ONCE
+from lorakeet.kernels.cpu.block import BLOCK_ROWS, MOST_PANELS, PANELS_AT_ONCE, STREAM_AHEAD_BYTES
 from lorakeet.kernels.cpu.native import Bytes, Floats, as_pointer, call, is_null, kernel
 from lorakeet.kernels.cpu.numerics import (
     INTEGER_LENGTH,
@@ -23,7 +23,7 @@ from lorakeet.kernels.layout import MAX_RANK, PANEL
 
 LINE_BYTES = 64
 CACHED_BYTES = 96 << 10  # of a matrix, for all rows to meet before the next part: both fit a level 2 cache
-STREAM_AHEAD_BYTES = 1024
+POOL_AHEAD_BYTES = 2048
 MANY_ROWS = 8  # with so many, a tile's update costs more to pass through memory than its `up` does
 
 
@@ -95,7 +95,7 @@ def multiply_pooled(
     """A tile's rows times one of an adapter's matrices."""
     step_bytes, panels = PANEL * item_size(batch.form), -(-width // PANEL)
     panel_bytes = depth * step_bytes
-    group = max(1, CACHED_BYTES // (panel_bytes * PANELS_AT_ONCE[0])) * PANELS_AT_ONCE[0]
+    group = max(1, CACHED_BYTES // (panel_bytes * MOST_PANELS)) * MOST_PANELS
     for first in range(0, panels, group):
         part = batch.matrices + (offset * item_size(batch.form) + first * panel_bytes)
         for row in range(0, rows, BLOCK_ROWS):
@@ -103,7 +103,7 @@ def multiply_pooled(
                 batch.multiply_block,
                 out + (row * out_stride + first * PANEL), out_stride, PANEL, x + row * x_stride, x_stride,
                 min(BLOCK_ROWS, rows - row), part, step_bytes, depth, panel_bytes, min(group, panels - first),
-                accumulate, part + 2 * STREAM_AHEAD_BYTES, step_bytes, part, 0,
+                accumulate, part + POOL_AHEAD_BYTES, step_bytes, part, 0,
             )  # fmt: skip
 
 
@@ -116,7 +116,7 @@ def _multiply_base(op: Multiply, task: int, updates: int) -> None:
     if task % joined:
         return  # with so few rows, an earlier task takes these panels too
     first, apart = task * op.task_panels, 1
-    if streams == PANELS_AT_ONCE[0]:  # long streams are read fastest, so each panel follows one of the last task's
+    if streams == MOST_PANELS:  # long streams are read fastest, so each panel follows one of the last task's
         first, apart = task // joined, -(-op.tasks // joined)
     panels = min(joined * op.task_panels, -(-(-(-weight.outputs // PANEL) - first) // apart))
     paired = int(weight.form >= Form.INT16)
