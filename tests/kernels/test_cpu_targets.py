@@ -14,11 +14,12 @@ from lorakeet.kernels.cpu.block import block_function
 from lorakeet.kernels.cpu.numerics import Form
 print(block_function(Form[sys.argv[1]])._library.get_asm_str())
 """
-TEST_WITH_AVX512_SHAPES = """
+TEST_WITH_OTHER_TUNING = """
 import sys, pytest
 from lorakeet.kernels.cpu import block
-block.PANELS_AT_ONCE, block.BUSY_SUMS, block.STREAM_AHEAD_BYTES = block.AVX512_SHAPES
-block.BLOCK_ROWS = len(block.PANELS_AT_ONCE)
+tuning = block.NARROWER if block.FITTING == block.AVX512.fitting else block.AVX512
+block.FITTING, block.STREAMS, block.AHEAD_BYTES, block.BUSY_SUMS = tuning
+block.BLOCK_ROWS = len(block.FITTING)
 sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", "cpu-float32 or as-int16", sys.argv[1]]))
 """
 AVX512 = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512vnni"
@@ -33,7 +34,7 @@ def test_a_form_compiles_to_its_avx512_instruction(form, instruction, tmp_path):
     assert any(instruction in line and "zmm" in line for line in assembly.splitlines())
 
 
-def test_the_block_shapes_of_avx512_give_the_same_results_on_any_processor(tmp_path):
-    command = [sys.executable, "-c", TEST_WITH_AVX512_SHAPES, Path(__file__).with_name("test_operations.py")]
+def test_the_tuning_for_other_processors_gives_the_same_results(tmp_path):
+    command = [sys.executable, "-c", TEST_WITH_OTHER_TUNING, Path(__file__).with_name("test_operations.py")]
     done = subprocess.run(command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -26,6 +26,8 @@ class Attend(NamedTuple):
     key_norm: Normalization
     keys: Bytes
     values: Bytes
+    multiply_keys: int  # the addresses of their products
+    multiply_values: int
 
 
 def scratch_size(visible: int, padded_dim: int) -> int:
@@ -83,16 +85,13 @@ def attend(op: Attend, task: int, scratch: Floats) -> None:
 
 @kernel
 def _score(op: Attend, scores: Floats, stride: int, queries: Floats, rows: int, pages: int, kv_head: int) -> None:
-    step_bytes, count = PAGE * item_size(op.batch.form), stride // PAGE
-    for page in range(count):
-        keys = op.keys + _page_offset(op, pages + page, kv_head)
-        last = page + 1 == count
-        ahead = (op.values if last else op.keys) + _page_offset(op, pages if last else pages + page + 1, kv_head)
-        call(
-            op.batch.multiply_block,
-            scores + page * PAGE, stride, PANEL, queries, op.padded_dim, rows,
-            keys, step_bytes, op.head_dim, 0, 1, 0, ahead, step_bytes, keys, 0,
-        )  # fmt: skip
+    head_bytes = PAGE * op.padded_dim * item_size(op.batch.form)
+    call(
+        op.multiply_keys,
+        scores, stride, queries, op.padded_dim, rows,
+        op.keys + kv_head * head_bytes, PAGE * item_size(op.batch.form), op.head_dim, 0, stride // PAGE,
+        op.batch.pages + pages, op.kv_heads * head_bytes, op.values + _page_offset(op, pages, kv_head),
+    )  # fmt: skip
 
 
 @kernel
@@ -107,17 +106,15 @@ def _weigh(scores: Floats, first: int, last: int, length: int, scale: Float) -> 
 def _mix(
     op: Attend, mixed: Floats, weights: Floats, stride: int, rows: int, pages: int, kv_head: int, length: int
 ) -> None:
-    size, count = item_size(op.batch.form), stride // PAGE
-    for page in range(count):
-        values = op.values + _page_offset(op, pages + page, kv_head)
-        ahead = op.values + _page_offset(op, pages + min(page + 1, count - 1), kv_head)
-        written = min(PAGE, length - page * PAGE)  # the rest may be another request's NaN, which no zero would hide
-        call(
-            op.batch.multiply_block,
-            mixed, op.padded_dim, PANEL, weights + page * PAGE, stride, rows,
-            values, op.padded_dim * size, written, PANEL * size, op.padded_dim // PANEL, page,
-            ahead, op.padded_dim * size, values, 0,
-        )  # fmt: skip
+    """Reads nothing past `length`: that may be another request's NaN, which no zero would hide."""
+    size = item_size(op.batch.form)
+    head_bytes = PAGE * op.padded_dim * size
+    call(
+        op.multiply_values,
+        mixed, op.padded_dim, weights, stride, rows,
+        op.values + kv_head * head_bytes, op.padded_dim * size, length, PANEL * size, op.padded_dim // PANEL,
+        op.batch.pages + pages, op.kv_heads * head_bytes, op.values + _page_offset(op, pages, kv_head),
+    )  # fmt: skip
 
 
 @kernel

@@ -10,7 +10,16 @@ from torch import Tensor
 from lorakeet.kernels.cpu import attention as attention_kernels
 from lorakeet.kernels.cpu import linear as linear_kernels
 from lorakeet.kernels.cpu import rowwise, sampler
-from lorakeet.kernels.cpu.block import BLOCK_ROWS, FASTEST_BFLOAT16, MOST_PANELS, PANELS_AT_ONCE, block_function
+from lorakeet.kernels.cpu.block import (
+    BLOCK_ROWS,
+    FASTEST_BFLOAT16,
+    MOST_PANELS,
+    PAGE_A_PANEL,
+    PAGES_OF_DEPTHS,
+    STREAMS,
+    block_function,
+    paged_function,
+)
 from lorakeet.kernels.cpu.numerics import Form
 from lorakeet.kernels.cpu.packing import STORED_TYPES, Packer
 from lorakeet.kernels.cpu.structs import Batch, Matrix, Normalization, Product
@@ -74,7 +83,7 @@ class CpuKernels:
         panels, panel_bytes = len(linear.weight.values), linear.weight.values[0].nbytes
         # Small tasks even out the threads' ends; larger ones read x less often, while they fit the cache.
         plenty = panels >= 32 * self._threads and panel_bytes <= linear_kernels.CACHED_BYTES // 2
-        task_panels = MOST_PANELS if plenty else PANELS_AT_ONCE[-1]
+        task_panels = MOST_PANELS if plenty else STREAMS[-1]
         tasks = -(-panels // task_panels)
         op = linear_kernels.Multiply(self._batch(rows, pool), self._product(linear), task_panels, tasks)
         self._phases.append(Phase(linear_kernels.multiply, op, Per.STEP, tasks, self.tile_rows * MAX_RANK))
@@ -96,6 +105,8 @@ class CpuKernels:
             key_norm=key_norm,
             keys=attention.keys,
             values=attention.values,
+            multiply_keys=paged_function(self._form, PAGE_A_PANEL).address,
+            multiply_values=paged_function(self._form, PAGES_OF_DEPTHS).address,
         )
         scratch = attention_kernels.scratch_size(min(attention.window, len(attention.keys) * PAGE), op.padded_dim)
         self._phases += (

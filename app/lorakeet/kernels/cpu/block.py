@@ -9,28 +9,36 @@ that, so it is written in LLVM's vectors of PANEL lanes, which the compiler fits
 from collections.abc import Callable
 from functools import cache, partial, reduce
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils, codegen
 
-from lorakeet.kernels.cpu.native import Bytes, Floats, compiled, instruction
+from lorakeet.kernels.cpu.native import Bytes, Floats, Ints, compiled, instruction
 from lorakeet.kernels.cpu.numerics import Form
-from lorakeet.kernels.layout import PANEL
+from lorakeet.kernels.layout import PAGE, PANEL
 
 _FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
 FASTEST_BFLOAT16 = Form.INT16 if "+avx2" in _FEATURES else Form.BFLOAT16
-# For 1, 2, ... rows, the panels that are read at once. The registers limit that, and few rows wait on memory, which
-# Zen 3 reads fastest in several streams and Zen 5 in one. Then the independent sums that keep the multipliers from
-# waiting, and how far ahead all streams together prefetch.
-AVX512_SHAPES, OTHER_SHAPES = ((1, 1, 1, 1, 2, 2, 2, 2), 8, 4096), ((4, 2, 1, 1, 1, 1), 4, 1024)
-PANELS_AT_ONCE, BUSY_SUMS, STREAM_AHEAD_BYTES = AVX512_SHAPES if "+avx512f" in _FEATURES else OTHER_SHAPES
-BLOCK_ROWS, MOST_PANELS = len(PANELS_AT_ONCE), 4
+
+
+class Tuning(NamedTuple):
+    fitting: tuple[int, ...]  # for 1, 2, ... rows, the panels whose sums fit in the registers
+    streams: tuple[int, ...]  # and those to take from memory at once: Zen 3 is fastest with several, Zen 5 with one
+    ahead_bytes: int  # how far all streams together prefetch
+    busy_sums: int  # so many independent ones keep the multipliers from waiting
+
+
+AVX512 = Tuning((4, 4, 4, 4, 2, 2, 2, 2), (1, 1, 1, 1, 2, 2, 2, 2), 4096, 8)
+NARROWER = Tuning((4, 2, 1, 1, 1, 1), (4, 2, 1, 1, 1, 1), 1024, 4)
+FITTING, STREAMS, AHEAD_BYTES, BUSY_SUMS = AVX512 if "+avx512f" in _FEATURES else NARROWER
+BLOCK_ROWS, MOST_PANELS = len(FITTING), FITTING[0]
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 LANES, WORDS = ir.VectorType(ir.FloatType(), PANEL), ir.VectorType(I32, PANEL)
 HALF_PANEL = PANEL // 2
+WHOLE, PAGE_A_PANEL, PAGES_OF_DEPTHS = range(3)  # how a matrix lies
 EVEN_UP, TOP_HALVES = WORDS([16] * HALF_PANEL + [0] * HALF_PANEL), WORDS([-1 << 16] * PANEL)
 
 
@@ -56,75 +64,123 @@ def block_function(form: Form) -> Any:
         aside: Bytes,  # a second thing to prefetch, in one run
         aside_bytes: int,
     ) -> None:
-        shape, prefetches = (step_bytes, steps, panel_bytes, panels), (ahead, ahead_bytes, aside, aside_bytes)
-        _emit_block(
-            code, (out, out_stride, out_panel_stride, x, x_stride, rows, matrix, *shape, accumulate, *prefetches)
-        )
+        common = (out, out_stride, out_panel_stride, x, x_stride, rows, matrix, step_bytes, steps, panel_bytes, panels)
+        _emit_block(code, WHOLE, (*common, accumulate, ahead, ahead_bytes, aside, aside_bytes))
 
     multiply_block.__qualname__ += form.name  # cached forms would otherwise share a symbol
     return compiled(multiply_block)
 
 
-@instruction
-def _emit_block(_: Any, form: Any, arguments: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        _BlockWriter(builder, Form(form.literal_value), cgutils.unpack_tuple(builder, values[1])).write()
+@cache
+def paged_function(form: Form, layout: int) -> Any:
+    """The same for a matrix in the KV cache."""
+    code = int(form)
 
-    return (types.void(form, arguments), emit) if isinstance(form, types.IntegerLiteral) else None
+    def multiply_paged(
+        out: Floats,
+        out_stride: int,
+        x: Floats,
+        x_stride: int,
+        rows: int,
+        cache: Bytes,
+        step_bytes: int,
+        steps: int,
+        panel_bytes: int,  # within a page
+        panels: int,
+        pages: Ints,
+        page_bytes: int,
+        ahead: Bytes,  # the page to prefetch after the last
+    ) -> None:
+        common = (out, out_stride, PANEL, x, x_stride, rows, cache, step_bytes, steps, panel_bytes, panels)
+        _emit_block(code, layout, (*common, 0, ahead, step_bytes, pages, page_bytes))
+
+    multiply_paged.__qualname__ += f"{form.name}{layout}"
+    return compiled(multiply_paged)
+
+
+@instruction
+def _emit_block(_: Any, form: Any, layout: Any, arguments: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        writer = _BlockWriter if layout.literal_value == WHOLE else _PagedWriter
+        writer(
+            builder, Form(form.literal_value), layout.literal_value, cgutils.unpack_tuple(builder, values[2])
+        ).write()
+
+    known = all(isinstance(each, types.IntegerLiteral) for each in (form, layout))
+    return (types.void(form, layout, arguments), emit) if known else None
+
+
+class _Stretch(NamedTuple):
+    """Depths that follow each other in memory, with an address for each of the block's panels."""
+
+    first: Any
+    steps: Any
+    weights: list[Any]
+    ahead: list[Any]
 
 
 class _BlockWriter:
-    def __init__(self, builder: Any, form: Form, arguments: list[Any]) -> None:
-        self.b, self.form = builder, form
+    def __init__(self, builder: Any, form: Form, layout: int, arguments: list[Any]) -> None:
+        self.b, self.form, self.layout = builder, form, layout
         self.out, self.out_stride, self.out_panel_stride, self.x, self.x_stride, self.rows, self.matrix, *rest = (
             arguments
         )
-        self.step_bytes, self.steps, self.panel_bytes, self.panels, self.accumulate, *prefetches = rest
-        self.ahead, self.ahead_bytes, self.aside, self.aside_bytes = prefetches
+        self.step_bytes, self.steps, self.panel_bytes, self.panels, self.accumulate, *rest = rest
+        self.ahead, self.ahead_bytes, *self.extras = rest
         self.sum_type = WORDS if form >= Form.INT16 else LANES
 
     def write(self) -> None:
         """A copy of the loops for each number of rows, since registers cannot be indexed."""
         b = self.b
-        for rows, panels in enumerate(PANELS_AT_ONCE, 1):
+        for rows, panels in enumerate(STREAMS if self.layout == WHOLE else FITTING, 1):
             with b.if_then(b.icmp_signed("==", self.rows, I64(rows))):
                 whole = b.sub(self.panels, b.urem(self.panels, I64(panels)))
                 self._loop(I64(0), whole, panels, partial(self._block, rows, panels))
                 if panels > 1:
                     self._loop(whole, self.panels, 1, partial(self._block, rows, 1))
 
-    def _block(self, rows: int, panels: int, first_panel: Any) -> None:
+    def _block(self, rows: int, width: int, first_panel: Any) -> None:
         b = self.b
+        panels = [b.add(first_panel, I64(panel)) for panel in range(width)]
         # With few sums, successive steps go to separate ones, so that each need not wait for the last.
-        chains = -(-BUSY_SUMS // (rows * panels))
-        places = list(product(range(rows), range(panels)))
+        chains = -(-BUSY_SUMS // (rows * width))
+        places = list(product(range(rows), range(width)))
         sums = [{at: cgutils.alloca_once_value(b, self.sum_type(None)) for at in places} for _ in range(chains)]
         xs = [self._opaque(b.gep(self.x, [b.mul(I64(row), self.x_stride)])) for row in range(rows)]
 
-        def steps_from(step: Any, count: int) -> None:
-            for chain in range(count):
-                self._step(sums[chain], xs, first_panel, panels, b.add(step, I64(chain)))
+        def add(stretch: _Stretch) -> None:
+            def steps_from(step: Any, count: int) -> None:
+                for chain in range(count):
+                    self._step(sums[chain], xs, panels, stretch, b.add(step, I64(chain)))
 
-        whole = b.sub(self.steps, b.urem(self.steps, I64(chains)))
-        self._loop(I64(0), whole, chains, lambda step: steps_from(step, chains))
-        if chains > 1:
-            self._loop(whole, self.steps, 1, lambda step: steps_from(step, 1))
+            whole = b.sub(stretch.steps, b.urem(stretch.steps, I64(chains)))
+            self._loop(I64(0), whole, chains, lambda step: steps_from(step, chains))
+            if chains > 1:
+                self._loop(whole, stretch.steps, 1, lambda step: steps_from(step, 1))
+
+        self._sweep(panels, add)
         for row, panel in places:
-            index = b.add(first_panel, I64(panel))
-            self._store(self._total([b.load(chain[row, panel]) for chain in sums], xs[row], index), row, index)
+            total = self._total([b.load(chain[row, panel]) for chain in sums], xs[row], panels[panel])
+            self._store(total, row, panels[panel])
 
-    def _step(self, sums: dict[tuple[int, int], Any], xs: list[Any], first_panel: Any, panels: int, step: Any) -> None:
+    def _sweep(self, panels: list[Any], add: Callable[[_Stretch], None]) -> None:
+        add(_Stretch(I64(0), self.steps, self._panels_of(self.matrix, panels), self._panels_of(self.ahead, panels)))
+
+    def _step(
+        self, sums: dict[tuple[int, int], Any], xs: list[Any], panels: list[Any], stretch: _Stretch, step: Any
+    ) -> None:
         b, weights = self.b, []
-        for panel in range(panels):
-            index = b.add(first_panel, I64(panel))
-            weights.append(self._load_weights(self._address(self.matrix, index, step, self.step_bytes)))
-            self._prefetch(self._address(self.ahead, index, step, self.ahead_bytes))
-        progress = b.add(b.mul(first_panel, self.steps), b.mul(step, I64(panels)))
-        self._prefetch(b.gep(self.aside, [b.mul(progress, self.aside_bytes)]))
+        for start, ahead in zip(stretch.weights, stretch.ahead, strict=True):
+            weights.append(self._load_weights(self._advance(start, step, self.step_bytes)))
+            self._prefetch(self._advance(ahead, step, self.ahead_bytes))
+        if self.layout == WHOLE:
+            aside, aside_bytes = self.extras
+            progress = b.add(b.mul(panels[0], self.steps), b.mul(step, I64(len(panels))))
+            self._prefetch(self._advance(aside, progress, aside_bytes))
         for row, x_row in enumerate(xs):
-            x = self._broadcast(x_row, step)
-            for panel in range(panels):
-                b.store(self._multiply_add(b.load(sums[row, panel]), x, weights[panel]), sums[row, panel])
+            x = self._broadcast(x_row, b.add(stretch.first, step))
+            for panel, values in enumerate(weights):
+                b.store(self._multiply_add(b.load(sums[row, panel]), x, values), sums[row, panel])
         # No load may move across this. Loading early would take registers that the sums need.
         b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
@@ -162,7 +218,8 @@ class _BlockWriter:
             return self._shuffle(reduce(b.fadd, sums), [lane // 2 + lane % 2 * HALF_PANEL for lane in range(PANEL)])
         if self.sum_type is LANES:
             return reduce(b.fadd, sums)
-        column_scales = b.bitcast(self._address(self.matrix, panel, self.steps, self.step_bytes), LANES.as_pointer())
+        [start] = self._panels_of(self.matrix, [panel])
+        column_scales = b.bitcast(self._advance(start, self.steps, self.step_bytes), LANES.as_pointer())
         scales = b.fmul(self._broadcast(x_row, self.steps), b.load(column_scales, align=1))
         return b.fmul(b.sitofp(reduce(b.add, sums), LANES), scales)
 
@@ -176,8 +233,11 @@ class _BlockWriter:
             with replacing:
                 b.store(total, address, align=4)
 
-    def _address(self, matrix: Any, panel: Any, step: Any, step_bytes: Any) -> Any:
-        return self.b.gep(matrix, [self.b.add(self.b.mul(panel, self.panel_bytes), self.b.mul(step, step_bytes))])
+    def _panels_of(self, matrix: Any, panels: list[Any]) -> list[Any]:
+        return [self._advance(matrix, panel, self.panel_bytes) for panel in panels]
+
+    def _advance(self, address: Any, count: Any, size: Any) -> Any:
+        return self.b.gep(address, [self.b.mul(count, size)])
 
     def _broadcast(self, x_row: Any, step: Any) -> Any:
         value = self.b.load(self.b.gep(x_row, [step]))
@@ -201,3 +261,28 @@ class _BlockWriter:
     def _loop(self, start: Any, stop: Any, stride: int, body: Callable[..., None]) -> None:
         with cgutils.for_range_slice(self.b, start, stop, I64(stride)) as (index, _):
             body(index)
+
+
+class _PagedWriter(_BlockWriter):
+    def _sweep(self, panels: list[Any], add: Callable[[_Stretch], None]) -> None:
+        b = self.b
+        if self.layout == PAGE_A_PANEL:
+            later = [b.add(panel, I64(len(panels))) for panel in panels]
+            pages, ahead = ([self._page(index, self.panels) for index in each] for each in (panels, later))
+            add(_Stretch(I64(0), self.steps, pages, ahead))
+            return
+        count = b.udiv(b.add(self.steps, I64(PAGE - 1)), I64(PAGE))
+
+        def add_page(index: Any) -> None:
+            first = b.mul(index, I64(PAGE))
+            steps = self._call("llvm.smin.i64", I64, b.sub(self.steps, first), I64(PAGE))
+            page, ahead = (self._panels_of(self._page(each, count), panels) for each in (index, b.add(index, I64(1))))
+            add(_Stretch(first, steps, page, ahead))
+
+        self._loop(I64(0), count, 1, add_page)
+
+    def _page(self, index: Any, count: Any) -> Any:
+        b, (pages, page_bytes) = self.b, self.extras
+        listed = b.icmp_signed("<", index, count)
+        number = b.sext(b.load(b.gep(pages, [b.select(listed, index, I64(0))])), I64)
+        return b.select(listed, self._advance(self.matrix, number, page_bytes), self.ahead)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import float32
 
-from lorakeet.kernels.cpu.block import BLOCK_ROWS, MOST_PANELS, PANELS_AT_ONCE, STREAM_AHEAD_BYTES
+from lorakeet.kernels.cpu.block import AHEAD_BYTES, BLOCK_ROWS, MOST_PANELS, STREAMS
 from lorakeet.kernels.cpu.native import Bytes, Floats, as_pointer, call, is_null, kernel
 from lorakeet.kernels.cpu.numerics import (
     INTEGER_LENGTH,
@@ -111,7 +111,7 @@ def multiply_pooled(
 def _multiply_base(op: Multiply, task: int, updates: int) -> None:
     """y = W x, for all rows and this task's panels."""
     weight, rows, y_stride = op.product.weight, int(op.batch.counts[0]), op.product.y_stride
-    streams, blocks = PANELS_AT_ONCE[min(rows, BLOCK_ROWS) - 1], -(-rows // BLOCK_ROWS)
+    streams, blocks = STREAMS[min(rows, BLOCK_ROWS) - 1], -(-rows // BLOCK_ROWS)
     joined = max(1, streams // op.task_panels)
     if task % joined:
         return  # with so few rows, an earlier task takes these panels too
@@ -126,7 +126,7 @@ def _multiply_base(op: Multiply, task: int, updates: int) -> None:
     matrix, row = weight.values + first * panel_bytes, 0
     for block in range(blocks):
         # Only the first block of rows would wait for memory, so each fetches its share of the next task's panels.
-        ahead = panel_bytes * (panels * blocks + block) // blocks if blocks > 1 else STREAM_AHEAD_BYTES // streams
+        ahead = panel_bytes * (panels * blocks + block) // blocks if blocks > 1 else AHEAD_BYTES // streams
         aside, aside_bytes = _adapter_part(op, updates * (task * blocks + block), updates * joined, op.tasks * blocks)
         aside_step = min(-(-aside_bytes // (panels * steps)), LINE_BYTES)
         count, y = (rows - row) // (blocks - block), op.product.y + (row * y_stride + first * PANEL)
