@@ -3,10 +3,12 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from lorakeet.runtime.device import usable_cores
 from lorakeet.spec import ModelSpec
@@ -45,10 +47,12 @@ def _measure_cpu(dtype: torch.dtype) -> Machine:
     rows, matrices = torch.from_numpy(memory), [torch.from_numpy(square)]
     if dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():  # elsewhere it is widened to float32
         matrices.append(matrices[0].bfloat16())
+    if torch.backends.mkldnn.is_available():  # the default library leaves half of an AMD processor's AVX-512 unused
+        matrices.append(matrices[0].to_mkldnn())
     work = 2 * len(square) ** 3
     # All of torch's trials come before NumPy's, since each library's threads spin for a while after a call.
     reads = _best_rate(memory.nbytes, rows.sum, lambda: rows @ rows[0])
-    flops = max(_best_rate(work, lambda matrix=matrix: matrix @ matrix) for matrix in matrices)
+    flops = max(_best_rate(work, partial(F.linear, matrix, matrix)) for matrix in matrices)
     return Machine(
         max(reads, _best_rate(memory.nbytes, lambda: memory @ memory[0])),
         max(flops, _best_rate(work, lambda: square @ square)),
