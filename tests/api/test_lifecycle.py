@@ -1,6 +1,7 @@
 """Starting, stopping and losing the engine. Each test has a server of its own."""
 
 import asyncio
+import json
 import re
 import shutil
 import signal
@@ -124,6 +125,12 @@ def test_a_failed_start_says_why_in_one_line(long_model, tmp_path):
     for name in ("config.json", "model.safetensors"):
         shutil.copyfile(long_model.folder / name, tmp_path / name)
     assert "--tokenizer" in failed_start(tmp_path, *common)
+
+
+def test_a_json_log_holds_nothing_else_when_the_model_comes_from_the_hub():
+    with running_server(GPT2, "--log-format", "json") as server:
+        messages = [json.loads(line)["message"] for line in server.log().splitlines()]
+    assert messages[0] == f"Loading {GPT2}"
 
 
 def test_help_lists_every_option_and_imports_nothing_heavy():

@@ -3,9 +3,11 @@
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import cached_assets_path, snapshot_download
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils.tqdm import tqdm
 
 from lorakeet.checkpoint.pickles import convert_pickle
 from lorakeet.checkpoint.weights import Checkpoint
@@ -19,12 +21,19 @@ WEIGHT_FILES = {
 }
 
 
+class _Progress(tqdm):
+    """Only on a terminal, since bars would break a log's lines, and only once there is something to wait for."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": None, "delay": 1})  # type: ignore[no-untyped-call]
+
+
 def fetch(source: str, patterns: Sequence[str]) -> Path:
     """The folder `source`, or one that holds those files of the hub repository `source` that match."""
     if Path(source).is_dir():
         return Path(source)
     try:
-        return Path(snapshot_download(source, allow_patterns=list(patterns)))
+        return Path(snapshot_download(source, allow_patterns=list(patterns), tqdm_class=_Progress))
     except (HFValidationError, OSError) as error:
         reason = str(error).strip().splitlines()[0]
         raise StartupError(f"{source!r} is not a folder, and the hub did not provide it: {reason}") from error
