@@ -38,7 +38,8 @@ BLOCK_ROWS, MOST_PANELS = len(FITTING), FITTING[0]
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 LANES, WORDS = ir.VectorType(ir.FloatType(), PANEL), ir.VectorType(I32, PANEL)
 HALF_PANEL = PANEL // 2
-WHOLE, PAGE_A_PANEL, PAGES_OF_DEPTHS = range(3)  # how a matrix lies
+# How a matrix lies: in one piece; as keys do, with a page for each panel; as values do, with one for every PAGE depths.
+WHOLE, PAGE_A_PANEL, PAGES_OF_DEPTHS = range(3)
 EVEN_UP, TOP_HALVES = WORDS([16] * HALF_PANEL + [0] * HALF_PANEL), WORDS([-1 << 16] * PANEL)
 
 
@@ -102,9 +103,8 @@ def paged_function(form: Form, layout: int) -> Any:
 def _emit_block(_: Any, form: Any, layout: Any, arguments: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         writer = _BlockWriter if layout.literal_value == WHOLE else _PagedWriter
-        writer(
-            builder, Form(form.literal_value), layout.literal_value, cgutils.unpack_tuple(builder, values[2])
-        ).write()
+        unpacked = cgutils.unpack_tuple(builder, values[2])
+        writer(builder, Form(form.literal_value), layout.literal_value, unpacked).write()
 
     known = all(isinstance(each, types.IntegerLiteral) for each in (form, layout))
     return (types.void(form, layout, arguments), emit) if known else None
@@ -264,6 +264,8 @@ class _BlockWriter:
 
 
 class _PagedWriter(_BlockWriter):
+    """Follows the page table itself, so that the sums stay in their registers from one page to the next."""
+
     def _sweep(self, panels: list[Any], add: Callable[[_Stretch], None]) -> None:
         b = self.b
         if self.layout == PAGE_A_PANEL:
