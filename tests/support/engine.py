@@ -51,7 +51,8 @@ class LocalEngine:
     def __init__(self, model, runs_ahead=None, **settings):
         folder, self.checkpoint = open_checkpoint(str(model))
         self._woken = threading.Event()
-        self.runner = Runner(EngineSettings(**{"dtype": "float32"} | settings), self.checkpoint, self._woken.set)
+        defaults = {"dtype": "float32", "adapter_memory": "512MiB"}  # or a few engines would fill a GPU
+        self.runner = Runner(EngineSettings(**defaults | settings), self.checkpoint, self._woken.set)
         grammars = GrammarCompiler(folder / "no tokenizer", self.checkpoint.spec.vocab_size, ())
         self.engine = Engine(self.runner, grammars, self._receive, self._woken.set)
         if runs_ahead is not None:
