@@ -85,7 +85,7 @@ def attend(op: Attend, task: int, scratch: Floats) -> None:
 
 @kernel
 def _score(op: Attend, scores: Floats, stride: int, queries: Floats, rows: int, pages: int, kv_head: int) -> None:
-    head_bytes = PAGE * op.padded_dim * item_size(op.batch.form)
+    head_bytes = _head_bytes(op)
     call(
         op.multiply_keys,
         scores, stride, queries, op.padded_dim, rows,
@@ -107,8 +107,7 @@ def _mix(
     op: Attend, mixed: Floats, weights: Floats, stride: int, rows: int, pages: int, kv_head: int, length: int
 ) -> None:
     """Reads nothing past `length`: that may be another request's NaN, which no zero would hide."""
-    size = item_size(op.batch.form)
-    head_bytes = PAGE * op.padded_dim * size
+    size, head_bytes = item_size(op.batch.form), _head_bytes(op)
     call(
         op.multiply_values,
         mixed, op.padded_dim, weights, stride, rows,
@@ -120,7 +119,13 @@ def _mix(
 @kernel
 def _page_offset(op: Attend, page_index: int, kv_head: int) -> int:
     page: int = op.batch.pages[page_index]
-    return (page * op.kv_heads + kv_head) * PAGE * op.padded_dim * item_size(op.batch.form)
+    return (page * op.kv_heads + kv_head) * _head_bytes(op)
+
+
+@kernel
+def _head_bytes(op: Attend) -> int:
+    """Of one head's keys, or values, in a page."""
+    return PAGE * op.padded_dim * item_size(op.batch.form)
 
 
 @kernel
